@@ -1,0 +1,1 @@
+//! Transports, which move tensors between ranks, and the control channel beside them.

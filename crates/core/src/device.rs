@@ -1,0 +1,76 @@
+use crate::ops::{general::GeneralKernels, layers::LayerKernels, products::ProductKernels, update::UpdateKernels};
+use crate::{Result, Tensor};
+
+/// Devices live as long as the process, so buffers need not keep them alive.
+pub type DeviceRef = &'static dyn Device;
+
+/// Memory and kernels. The functions in [`crate::ops`] check all arguments before they call a kernel.
+pub trait Device: GeneralKernels + LayerKernels + ProductKernels + UpdateKernels + Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Whether the host may read and write this device's addresses.
+    fn is_host(&self) -> bool;
+
+    /// Returns the address of `bytes` bytes of unspecified content, aligned to 64.
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+
+    /// # Safety
+    /// `address` came from `allocate(bytes)` on this device and is not used afterwards.
+    unsafe fn free(&self, address: usize, bytes: usize);
+
+    /// Copies `bytes` into `target`, which has the same size.
+    fn upload(&self, bytes: &[u8], target: &Tensor) -> Result<()>;
+
+    /// Copies `source` into `bytes`, which has the same size.
+    fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()>;
+
+    fn memory_use(&self) -> MemoryUse;
+
+    fn reset_peak_memory(&self);
+
+    /// Makes allocations fail once they would bring the live bytes above `bytes`.
+    fn set_memory_limit(&self, bytes: usize);
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MemoryUse {
+    /// Bytes in use now.
+    pub live: usize,
+    /// The most bytes in use at once since the last reset.
+    pub peak: usize,
+    /// Bytes taken from the system: live ones, and those cached for reuse.
+    pub held: usize,
+    pub limit: usize,
+}
+
+/// One allocation, returned to its device on drop.
+pub struct Block {
+    device: DeviceRef,
+    address: usize,
+    bytes: usize,
+}
+
+impl Block {
+    pub fn allocate(device: DeviceRef, bytes: usize) -> Result<Self> {
+        Ok(Self { device, address: device.allocate(bytes)?, bytes })
+    }
+
+    pub fn device(&self) -> DeviceRef {
+        self.device
+    }
+
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the block owns this allocation, and tensors that point into it keep the block alive.
+        unsafe { self.device.free(self.address, self.bytes) }
+    }
+}

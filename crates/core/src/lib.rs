@@ -1,0 +1,18 @@
+//! What every device shares: data types, buffers, errors, and each op's attributes and checks.
+//!
+//! An op is a function in [`ops`] that checks its arguments, allocates its results and calls one kernel of a
+//! [`Device`]. Kernels may therefore trust their arguments.
+
+pub mod check;
+mod device;
+mod dtype;
+mod error;
+mod handles;
+pub mod ops;
+mod tensor;
+
+pub use device::{Block, Device, DeviceRef, MemoryUse};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use handles::{HandleTable, View};
+pub use tensor::{MAX_DIMS, Tensor, element_count};

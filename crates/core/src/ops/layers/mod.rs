@@ -1,0 +1,3 @@
+//! Fused ops that make one pass over their rows.
+
+pub trait LayerKernels {}

@@ -1,0 +1,3 @@
+//! Matrix products, and the fused ops built on them.
+
+pub trait ProductKernels {}

@@ -1,0 +1,3 @@
+//! Optimizer updates.
+
+pub trait UpdateKernels {}

@@ -1,0 +1,116 @@
+use std::{fmt, sync::Arc};
+
+use crate::{Block, DType, DeviceRef, Element, Result, ensure, error};
+
+pub const MAX_DIMS: usize = 8;
+
+/// Far above any real tensor, and low enough that no stride or byte count can overflow.
+const MAX_ELEMENTS: usize = 1 << 48;
+
+/// The number of elements of a shape, which must be one that a tensor can have.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
+    ensure!(shape.len() <= MAX_DIMS, Shape, "shape {shape:?} has more than {MAX_DIMS} dimensions");
+    let extent = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size.max(1)));
+    ensure!(extent.is_some_and(|extent| extent <= MAX_ELEMENTS), Shape, "shape {shape:?} is too large for a tensor");
+    Ok(shape.iter().product())
+}
+
+/// A contiguous, row-major range of a block. Clones and views share the block.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(crate) block: Arc<Block>,
+    /// In bytes from the start of the block.
+    pub(crate) offset: usize,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) dtype: DType,
+}
+
+impl Tensor {
+    /// A tensor of unspecified content.
+    pub fn empty(device: DeviceRef, shape: &[usize], dtype: DType) -> Result<Self> {
+        let block = Block::allocate(device, element_count(shape)? * dtype.size())?;
+        Ok(Self { block: Arc::new(block), offset: 0, shape: shape.to_vec(), dtype })
+    }
+
+    pub fn from_bytes(device: DeviceRef, shape: &[usize], dtype: DType, bytes: &[u8]) -> Result<Self> {
+        let (needed, given) = (element_count(shape)?, bytes.len() / dtype.size());
+        ensure!(needed * dtype.size() == bytes.len(), Shape, "shape {shape:?} needs {needed} values, but got {given}");
+        let tensor = Self::empty(device, shape, dtype)?;
+        device.upload(bytes, &tensor)?;
+        Ok(tensor)
+    }
+
+    pub fn from_slice<T: Element>(device: DeviceRef, shape: &[usize], values: &[T]) -> Result<Self> {
+        Self::from_bytes(device, shape, T::DTYPE, bytemuck::cast_slice(values))
+    }
+
+    /// Copies the raw elements to the host.
+    pub fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
+        ensure!(bytes.len() == self.bytes(), Shape, "{self:?} has {} bytes, not {}", self.bytes(), bytes.len());
+        self.device().download(self, bytes)
+    }
+
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        ensure!(self.dtype == T::DTYPE, DType, "cannot read {self:?} as {}", T::DTYPE);
+        let mut values = Vec::new();
+        values.try_reserve_exact(self.len()).map_err(|_| error!(OutOfMemory, "no host memory to read {self:?}"))?;
+        values.resize(self.len(), T::zeroed());
+        self.read_bytes(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    pub fn device(&self) -> DeviceRef {
+        self.block.device()
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
+    /// The device address of the first element.
+    pub fn address(&self) -> usize {
+        self.block.address() + self.offset
+    }
+
+    /// A view of the elements from `start` on, in row-major order, with a new shape.
+    pub fn view(&self, start: usize, shape: &[usize]) -> Result<Self> {
+        check_view(&self.shape, start, shape)?;
+        let offset = self.offset + start * self.dtype.size();
+        Ok(Self { block: self.block.clone(), offset, shape: shape.to_vec(), dtype: self.dtype })
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.block, &other.block)
+            && self.offset.max(other.offset) < (self.offset + self.bytes()).min(other.offset + other.bytes())
+    }
+}
+
+pub(crate) fn check_view(whole: &[usize], start: usize, shape: &[usize]) -> Result<()> {
+    let fits = start.checked_add(element_count(shape)?).is_some_and(|end| end <= whole.iter().product());
+    ensure!(fits, Shape, "a view of shape {shape:?} from element {start} does not fit in shape {whole:?}");
+    Ok(())
+}
+
+/// Prints as `f32[2, 3]`, the form that error messages use.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, self.shape)
+    }
+}

@@ -1,0 +1,220 @@
+//! A caching allocator: best fit with merging, over large reserved segments.
+//!
+//! Packed microbatches differ in length, so tensor sizes rarely repeat. Size classes would cache a set of blocks for
+//! each length; merging free neighbours keeps the memory held close to the peak in use.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use shardline_core::{MemoryUse, Result, ensure, error};
+
+use crate::system;
+
+const ALIGNMENT: usize = 64;
+/// Smaller blocks have an arena of their own, so that a long-lived scalar cannot split a large free range.
+const LARGE_BLOCK: usize = 64 << 10;
+const SMALL_SEGMENT: usize = 16 << 20;
+const LARGE_SEGMENT: usize = 16 << 30;
+
+#[derive(Default)]
+struct Arena {
+    /// Ranges that were used and are free again, by address and by size.
+    free_by_address: BTreeMap<usize, usize>,
+    free_by_size: BTreeSet<(usize, usize)>,
+    /// The part of the newest segment that was never used, and so takes no memory yet.
+    untouched: std::ops::Range<usize>,
+    held: usize,
+}
+
+impl Arena {
+    fn take(&mut self, bytes: usize, segment: usize) -> Option<usize> {
+        if let Some(&(size, address)) = self.free_by_size.range((bytes, 0)..).next() {
+            self.unlist(address, size);
+            self.list(address + bytes, size - bytes);
+            return Some(address);
+        }
+        // A free range that ends where the untouched part starts only needs to grow by the difference.
+        let reused = self.free_ending_at(self.untouched.start).map_or(0, |(_, size)| size);
+        if bytes - reused > self.untouched.len() {
+            self.add_segment(bytes, segment)?;
+            return self.take(bytes, segment);
+        }
+        let address = self.untouched.start - reused;
+        self.unlist(address, reused);
+        self.untouched.start = address + bytes;
+        self.held += bytes - reused;
+        Some(address)
+    }
+
+    fn add_segment(&mut self, bytes: usize, segment: usize) -> Option<()> {
+        // Where address space is limited, a segment of just the size needed may still be granted.
+        self.untouched = [bytes.max(segment), bytes].into_iter().find_map(|size| {
+            let start = system::reserve(size, bytes >= LARGE_BLOCK)?;
+            Some(start..start + size)
+        })?;
+        Some(())
+    }
+
+    fn give_back(&mut self, mut address: usize, mut bytes: usize) {
+        if let Some(&after) = self.free_by_address.get(&(address + bytes)) {
+            self.unlist(address + bytes, after);
+            bytes += after;
+        }
+        if let Some((start, before)) = self.free_ending_at(address) {
+            self.unlist(start, before);
+            (address, bytes) = (start, bytes + before);
+        }
+        self.list(address, bytes);
+    }
+
+    fn free_ending_at(&self, end: usize) -> Option<(usize, usize)> {
+        let (&address, &size) = self.free_by_address.range(..end).next_back()?;
+        (address + size == end).then_some((address, size))
+    }
+
+    fn list(&mut self, address: usize, bytes: usize) {
+        if bytes > 0 {
+            self.free_by_address.insert(address, bytes);
+            self.free_by_size.insert((bytes, address));
+        }
+    }
+
+    fn unlist(&mut self, address: usize, bytes: usize) {
+        if self.free_by_size.remove(&(bytes, address)) {
+            self.free_by_address.remove(&address);
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    small: Arena,
+    large: Arena,
+    live: usize,
+    peak: usize,
+    limit: usize,
+}
+
+pub struct Allocator(Mutex<State>);
+
+fn rounded(bytes: usize) -> usize {
+    bytes.max(1).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
+}
+
+fn mebibytes(bytes: usize) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
+
+impl Allocator {
+    pub fn new() -> Self {
+        Self(Mutex::new(State { limit: system::usable_memory(), ..State::default() }))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<usize> {
+        let bytes = rounded(bytes);
+        let mut state = self.state();
+        let (live, limit) = (state.live, state.limit);
+        let failure = |cause: String| {
+            let (asked, used) = (mebibytes(bytes), mebibytes(live));
+            format!("cpu: cannot allocate {asked} with {used} in use: {cause}; use smaller microbatches or tensors")
+        };
+        let within_limit = live.saturating_add(bytes) <= limit;
+        ensure!(within_limit, OutOfMemory, "{}", failure(format!("the limit is {}", mebibytes(limit))));
+        let address = match bytes {
+            ..LARGE_BLOCK => state.small.take(bytes, SMALL_SEGMENT),
+            _ => state.large.take(bytes, LARGE_SEGMENT),
+        };
+        let address = address.ok_or_else(|| error!(OutOfMemory, "{}", failure("the system refused".into())))?;
+        state.live += bytes;
+        state.peak = state.peak.max(state.live);
+        Ok(address)
+    }
+
+    /// # Safety
+    /// `address` came from `allocate(bytes)` and is not used afterwards.
+    pub unsafe fn free(&self, address: usize, bytes: usize) {
+        let bytes = rounded(bytes);
+        let mut state = self.state();
+        state.live -= bytes;
+        match bytes {
+            ..LARGE_BLOCK => state.small.give_back(address, bytes),
+            _ => state.large.give_back(address, bytes),
+        }
+    }
+
+    pub fn memory_use(&self) -> MemoryUse {
+        let state = self.state();
+        MemoryUse { live: state.live, peak: state.peak, held: state.small.held + state.large.held, limit: state.limit }
+    }
+
+    pub fn reset_peak(&self) {
+        let mut state = self.state();
+        state.peak = state.live;
+    }
+
+    pub fn set_limit(&self, bytes: usize) {
+        self.state().limit = bytes;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+    use shardline_core::ErrorKind;
+
+    use super::*;
+
+    fn free(allocator: &Allocator, (address, bytes): (usize, usize)) {
+        // SAFETY: the tests pass each allocation once and never touch its memory.
+        unsafe { allocator.free(address, bytes) }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn live_blocks_never_overlap(steps in prop::collection::vec((0..300_000usize, any::<bool>()), 1..200)) {
+            let allocator = Allocator::new();
+            let mut live: Vec<(usize, usize)> = Vec::new();
+            for (bytes, frees) in steps {
+                if frees && !live.is_empty() {
+                    free(&allocator, live.swap_remove(bytes % live.len()));
+                    continue;
+                }
+                let address = allocator.allocate(bytes).unwrap();
+                prop_assert_eq!(address % ALIGNMENT, 0);
+                prop_assert!(live.iter().all(|&(start, size)| address >= start + size || start >= address + bytes));
+                live.push((address, bytes));
+            }
+            live.into_iter().for_each(|block| free(&allocator, block));
+            prop_assert_eq!(allocator.memory_use().live, 0);
+        }
+    }
+
+    #[test]
+    fn changing_sizes_reuse_the_same_memory() {
+        let allocator = Allocator::new();
+        for tokens in 100..400 {
+            let blocks: Vec<_> = (0..8).map(|_| (allocator.allocate(tokens << 12).unwrap(), tokens << 12)).collect();
+            blocks.into_iter().for_each(|block| free(&allocator, block));
+        }
+        let memory = allocator.memory_use();
+        assert_eq!(memory.held, memory.peak);
+    }
+
+    #[test]
+    fn a_request_past_the_limit_fails_and_changes_nothing() {
+        let allocator = Allocator::new();
+        allocator.set_limit(1 << 20);
+        for bytes in [(1 << 20) + 1, usize::MAX] {
+            assert_eq!(allocator.allocate(bytes).unwrap_err().kind, ErrorKind::OutOfMemory);
+        }
+        allocator.set_limit(usize::MAX);
+        assert!(allocator.allocate(1 << 60).unwrap_err().message.contains("the system refused"));
+        assert_eq!(allocator.memory_use().live, 0);
+    }
+}

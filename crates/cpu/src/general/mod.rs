@@ -1,0 +1,1 @@
+impl shardline_core::ops::general::GeneralKernels for crate::Cpu {}

@@ -1,0 +1,1 @@
+impl shardline_core::ops::layers::LayerKernels for crate::Cpu {}

@@ -1,0 +1,1 @@
+impl shardline_core::ops::products::ProductKernels for crate::Cpu {}

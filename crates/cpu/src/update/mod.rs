@@ -1,0 +1,1 @@
+impl shardline_core::ops::update::UpdateKernels for crate::Cpu {}

@@ -1,0 +1,1 @@
+//! Reads and writes ranges of safetensors files, and runs tokenizers.

@@ -1,0 +1,10 @@
+//! Node.js bindings. Every export converts its arguments, calls another crate inside [`boundary::guard`], and converts
+//! the result.
+
+pub mod boundary;
+pub mod comm;
+pub mod devices;
+pub mod io;
+pub mod ops;
+pub mod optim;
+pub mod tensors;

@@ -1,0 +1,1 @@
+//! Bindings of [`shardline_core::ops::general`].

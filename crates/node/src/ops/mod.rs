@@ -1,0 +1,3 @@
+pub mod general;
+pub mod layers;
+pub mod products;

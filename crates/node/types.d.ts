@@ -1,0 +1,4 @@
+/** A tensor in the addon's table. */
+export type Handle = number & { readonly brand: unique symbol };
+export type DTypeName = 'f32' | 'bf16' | 'f16' | 'f64' | 'i32' | 'i64' | 'bool';
+export type DeviceName = 'cpu';

@@ -1,0 +1,28 @@
+// Fails when a folder of ts/ imports from one that comes after it in this order.
+import { readdirSync, readFileSync } from 'node:fs';
+import { dirname, join, relative, sep } from 'node:path';
+import { fileURLToPath } from 'node:url';
+
+const ORDER = 'native tensor nn distributed optim records models parallel data trainer cli'.split(' ');
+const root = process.argv[2] ?? fileURLToPath(new URL('../ts', import.meta.url));
+
+/** Files at the top of ts/ gather the public API, so they come last. */
+function levelOf(path) {
+  const [folder, ...rest] = relative(root, path).split(sep);
+  return rest.length === 0 ? ORDER.length : ORDER.indexOf(folder);
+}
+
+function* problemsIn(path) {
+  const level = levelOf(path);
+  if (level < 0) yield 'its folder is not in the order';
+  for (const [, target] of readFileSync(path, 'utf8').matchAll(/(?:from|import)\s*\(?\s*'([^']+)'/g)) {
+    if (target.startsWith('.') && levelOf(join(dirname(path), target)) > level) yield `imports ${target} from below`;
+    if (target === '#binding' && level !== 0) yield 'only native/ may load the addon';
+  }
+}
+
+const files = readdirSync(root, { recursive: true }).filter((name) => name.endsWith('.ts'));
+const problems = files.flatMap((name) => [...problemsIn(join(root, name))].map((problem) => `${name}: ${problem}`));
+for (const problem of problems) console.error(problem);
+if (problems.length > 0) console.error(`Each folder imports only from those before it: ${ORDER.join(', ')}`);
+process.exitCode = problems.length > 0 ? 1 : 0;

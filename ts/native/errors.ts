@@ -1,0 +1,42 @@
+export const ERROR_CODES = [
+  'argument',
+  'shape',
+  'dtype',
+  'device',
+  'index',
+  'freed',
+  'out-of-memory',
+  'format',
+  'io',
+  'collective',
+  'transport',
+  'internal',
+  'state',
+  'input',
+  'unsupported',
+  'hub',
+  'model',
+  'objective',
+  'completion',
+  'statistics',
+] as const;
+
+/** What kind of thing went wrong. The library guide describes each code. */
+export type ErrorCode = (typeof ERROR_CODES)[number];
+
+/** Every error that Shardline throws. The message gives the cause and, where there is one, the fix. */
+export class ShardlineError extends Error {
+  override readonly name: string = 'ShardlineError';
+
+  constructor(
+    readonly code: ErrorCode,
+    message: string,
+    options?: ErrorOptions,
+  ) {
+    super(message, options);
+  }
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}

@@ -1,0 +1,36 @@
+import { createRequire } from 'node:module';
+import type * as Binding from '#binding';
+import { ERROR_CODES, messageOf, ShardlineError } from './errors.js';
+
+export type * from '#binding';
+export { type ErrorCode, messageOf, ShardlineError } from './errors.js';
+
+type NativeFunction = (...args: unknown[]) => unknown;
+
+/** Rust's errors carry their kind as `code`. Any other comes from Node-API refusing an argument's type. */
+function typed(error: unknown, name: string): ShardlineError {
+  const code = ERROR_CODES.find((known) => known === (error as { code?: unknown }).code);
+  return new ShardlineError(code ?? 'argument', code ? messageOf(error) : `${name}: ${messageOf(error)}`);
+}
+
+function withTypedErrors(name: string, call: NativeFunction): NativeFunction {
+  return (...args) => {
+    try {
+      return call(...args);
+    } catch (error) {
+      throw typed(error, name);
+    }
+  };
+}
+
+function load(): typeof Binding {
+  const addon = createRequire(import.meta.url)('#binding') as Record<string, unknown>;
+  const wrapped = Object.entries(addon).map(([name, value]) => [
+    name,
+    typeof value === 'function' ? withTypedErrors(name, value as NativeFunction) : value,
+  ]);
+  return Object.fromEntries(wrapped) as typeof Binding;
+}
+
+/** The addon. It exports only functions; native objects are opaque externals that those functions take. */
+export const native: typeof Binding = load();
