@@ -9,6 +9,7 @@ mod dtype;
 mod error;
 mod handles;
 pub mod ops;
+pub mod random;
 mod tensor;
 
 pub use device::{Block, Device, DeviceRef, MemoryUse};

@@ -12,6 +12,7 @@ mod isa;
 mod layers;
 mod pool;
 mod products;
+pub mod random;
 mod system;
 mod update;
 
