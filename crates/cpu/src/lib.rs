@@ -13,6 +13,7 @@ mod layers;
 mod pool;
 mod products;
 pub mod random;
+pub mod simd;
 mod system;
 mod update;
 

@@ -1,3 +1,9 @@
 //! The general ops, from which users build layers and objectives of their own.
 
-pub trait GeneralKernels {}
+mod indexing;
+mod storage;
+
+pub use indexing::*;
+pub use storage::*;
+
+pub trait GeneralKernels: IndexKernels + StorageKernels {}

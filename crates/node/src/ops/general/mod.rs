@@ -1,1 +1,3 @@
 //! Bindings of [`shardline_core::ops::general`].
+
+pub mod storage;
