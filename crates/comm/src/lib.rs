@@ -1,1 +1,21 @@
 //! Transports, which move tensors between ranks, and the control channel beside them.
+//!
+//! A [`Group`] is a list of ranks of one job. Each of its collectives is first announced on the [`Control`] channel,
+//! where ranks check that they agree on it. Only then does the [`Transport`] move any tensor.
+
+mod collectives;
+mod control;
+mod group;
+mod job;
+mod order;
+mod queue;
+pub mod shm;
+mod transport;
+mod watchdog;
+
+pub use control::{Control, Failure};
+pub use group::Group;
+pub use queue::Work;
+pub use shm::run_threads;
+pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};
+pub use watchdog::DEFAULT_TIMEOUT;

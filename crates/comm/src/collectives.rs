@@ -1,0 +1,185 @@
+//! The tensor collectives: their checks, their results and what members must agree on.
+
+use shardline_core::{DType, Result, Tensor, check, element_count, ensure, error};
+
+use crate::job::Call;
+use crate::{Collective, GatherPart, Group, ReduceOp, ReducePart, Work};
+
+impl Group {
+    /// The same reduction of all members' `input` on each of them.
+    pub fn all_reduce(&self, label: &str, input: &Tensor, op: ReduceOp) -> Result<Tensor> {
+        check_reducible("allReduce", input, op)?;
+        let arguments = format!("{input:?} by {}", op.name());
+        self.run("allReduce", label, &arguments, input, input.shape(), |input, output| Collective::AllReduce {
+            input,
+            output,
+            op,
+        })
+    }
+
+    /// All members' `input`, joined along the first dimension. Scalars become a vector.
+    pub fn all_gather(&self, label: &str, input: &Tensor) -> Result<Tensor> {
+        let (rows, row) = input.shape().split_first().unwrap_or((&1, &[]));
+        let shape = [&[rows * self.size()], row].concat();
+        self.run("allGather", label, &format!("{input:?}"), input, &shape, |shard, full| {
+            Collective::Gather(vec![GatherPart { shard, full }])
+        })
+    }
+
+    /// This member's equal share, along the first dimension, of the sum of all members' `input`.
+    pub fn reduce_scatter(&self, label: &str, input: &Tensor) -> Result<Tensor> {
+        check_reducible("reduceScatter", input, ReduceOp::Sum)?;
+        let ((rows, row), size) = (split_rows("reduceScatter", input)?, self.size());
+        ensure!(
+            rows % size == 0,
+            Shape,
+            "reduceScatter: the {rows} rows of {input:?} do not divide among {size} ranks"
+        );
+        let shape = [&[rows / size], row].concat();
+        self.run("reduceScatter", label, &format!("{input:?}"), input, &shape, |full, shard| {
+            let part = ReducePart { length: full.len(), full: Some(full), shard, accumulate: false };
+            Collective::ReduceScatter { parts: vec![part], given: vec![vec![true]; size] }
+        })
+    }
+
+    /// The root's `input`. The other members' give only the shape and type.
+    pub fn broadcast(&self, label: &str, input: &Tensor, root: usize) -> Result<Tensor> {
+        let arguments = format!("{input:?} from rank {}", self.root_rank("broadcast", root)?);
+        let collective = |input, output| Collective::Broadcast { input, output, root };
+        self.run("broadcast", label, &arguments, input, input.shape(), collective)
+    }
+
+    /// The sum of all members' `input` at the root, and zeros elsewhere.
+    pub fn reduce(&self, label: &str, input: &Tensor, root: usize) -> Result<Tensor> {
+        check_reducible("reduce", input, ReduceOp::Sum)?;
+        let arguments = format!("{input:?} to rank {}", self.root_rank("reduce", root)?);
+        let collective = |input, output| Collective::Reduce { input, output, root };
+        self.run("reduce", label, &arguments, input, input.shape(), collective)
+    }
+
+    /// Sends each member in turn its `send` rows of `input`, and returns the `receive` rows from each in turn.
+    pub fn all_to_all(&self, label: &str, input: &Tensor, send: &[usize], receive: &[usize]) -> Result<Tensor> {
+        let (rows, row) = split_rows("allToAll", input)?;
+        let total = |counts: &[usize]| {
+            let (found, size) = (counts.len(), self.size());
+            ensure!(found == size, Argument, "allToAll: {counts:?} has {found} counts, but the group has {size} ranks");
+            Ok(counts.iter().fold(0usize, |sum, &count| sum.saturating_add(count)))
+        };
+        let (sent, received) = (total(send)?, total(receive)?);
+        ensure!(sent == rows, Shape, "allToAll: the counts {send:?} send {sent} rows, but {input:?} has {rows}");
+        let output = self.result_for(input, &[&[received], row].concat())?;
+        let description = self.describe("allToAll", label, &format!("rows of {}{row:?}", input.dtype()));
+        let payload = send.iter().chain(receive).flat_map(|&count| (count as u64).to_le_bytes()).collect();
+        let (input, send, receive, members) = (input.clone(), send.to_vec(), receive.to_vec(), self.members.clone());
+        let collective = Collective::AllToAll { input, output: output.clone(), send, receive };
+        let complete = move |counts: Vec<Vec<u8>>| count_mismatch(&members, &counts).map_or(Ok(collective), Err);
+        self.job.launch(&self.members, Call { description, payload, complete }, true)?.wait()?;
+        Ok(output)
+    }
+
+    /// Starts one gather of many parts, each a shard and the shape of its whole. The wholes are returned at once, but
+    /// hold their values only when the work is done.
+    pub fn start_gather(&self, label: &str, parts: &[(Tensor, Vec<usize>)]) -> Result<(Work, Vec<Tensor>)> {
+        let part = |(shard, shape): &(Tensor, Vec<usize>)| {
+            self.check_slot("startGather", shard, element_count(shape)?)?;
+            Ok(GatherPart { shard: shard.clone(), full: self.result_for(shard, shape)? })
+        };
+        let parts = parts.iter().map(part).collect::<Result<Vec<_>>>()?;
+        let wholes: Vec<_> = parts.iter().map(|part| part.full.clone()).collect();
+        let description = self.describe("startGather", label, &format!("{wholes:?}"));
+        let call = Call { description, payload: Vec::new(), complete: |_| Ok(Collective::Gather(parts)) };
+        Ok((self.job.launch(&self.members, call, false)?, wholes))
+    }
+
+    /// Starts one reduce-scatter of many f32 parts, into shards of f32 or f64 that nothing else uses until it is done.
+    pub fn start_reduce(&self, label: &str, parts: Vec<ReducePart>) -> Result<Work> {
+        const OP: &str = "startReduce";
+        for (index, ReducePart { full, length, shard, .. }) in parts.iter().enumerate() {
+            check::dtype(OP, "a shard", shard, &[DType::F32, DType::F64])?;
+            check::same_device(OP, shard, full)?;
+            check_host(shard)?;
+            self.check_slot(OP, shard, *length)?;
+            check::disjoint(OP, shard, parts.iter().filter_map(|part| part.full.as_ref()))?;
+            check::disjoint(OP, shard, parts[..index].iter().map(|part| &part.shard))?;
+            if let Some(full) = full {
+                check::dtype(OP, "a full tensor", full, &[DType::F32])?;
+                ensure!(full.len() == *length, Shape, "{OP}: {full:?} must have its part's length, {length}");
+            }
+        }
+        let lengths: Vec<_> = parts.iter().map(|part| part.length).collect();
+        let description = self.describe(OP, label, &format!("f32 lengths {lengths:?}"));
+        let payload = parts.iter().map(|part| u8::from(part.full.is_some())).collect();
+        let complete = |flags: Vec<Vec<u8>>| {
+            let given = flags.iter().map(|flags| flags.iter().map(|&flag| flag != 0).collect()).collect();
+            Ok(Collective::ReduceScatter { parts, given })
+        };
+        self.job.launch(&self.members, Call { description, payload, complete }, false)
+    }
+
+    /// Runs a blocking collective from `input` to a new tensor of `shape`.
+    fn run(
+        &self,
+        kind: &str,
+        label: &str,
+        arguments: &str,
+        input: &Tensor,
+        shape: &[usize],
+        collective: impl FnOnce(Tensor, Tensor) -> Collective,
+    ) -> Result<Tensor> {
+        let output = self.result_for(input, shape)?;
+        let (description, collective) =
+            (self.describe(kind, label, arguments), collective(input.clone(), output.clone()));
+        let call = Call { description, payload: Vec::new(), complete: |_| Ok(collective) };
+        self.job.launch(&self.members, call, true)?.wait()?;
+        Ok(output)
+    }
+
+    fn result_for(&self, input: &Tensor, shape: &[usize]) -> Result<Tensor> {
+        check_host(input)?;
+        Tensor::empty(input.device(), shape, input.dtype())
+    }
+
+    fn root_rank(&self, op: &str, root: usize) -> Result<usize> {
+        let size = self.size();
+        let found = self.members.get(root).copied();
+        found.ok_or_else(|| error!(Argument, "{op}: the root is {root}, but must be an index in a group of {size}"))
+    }
+
+    fn check_slot(&self, op: &str, shard: &Tensor, length: usize) -> Result<()> {
+        let (size, slot) = (self.size(), length.div_ceil(self.size()));
+        let fits = shard.len() == slot;
+        ensure!(fits, Shape, "{op}: a shard of {length} elements over {size} ranks has {slot}, but got {shard:?}");
+        Ok(())
+    }
+}
+
+fn check_host(tensor: &Tensor) -> Result<()> {
+    let device = tensor.device();
+    ensure!(device.is_host(), Device, "collectives need host memory, but {tensor:?} is on {}", device.name());
+    Ok(())
+}
+
+fn check_reducible(op: &str, input: &Tensor, reduction: ReduceOp) -> Result<()> {
+    let sums_flags = input.dtype() == DType::Bool && reduction == ReduceOp::Sum;
+    ensure!(!sums_flags, DType, "{op}: cannot sum {input:?}; cast it to i32, or use allReduce with max or min");
+    Ok(())
+}
+
+fn split_rows<'a>(op: &str, input: &'a Tensor) -> Result<(usize, &'a [usize])> {
+    let split = input.shape().split_first().map(|(&rows, row)| (rows, row));
+    split.ok_or_else(|| error!(Shape, "{op}: {input:?} has no first dimension to split"))
+}
+
+/// `counts` holds each member's send counts and then its receive counts.
+fn count_mismatch(members: &[usize], counts: &[Vec<u8>]) -> Option<String> {
+    let size = members.len();
+    let count = |member: usize, index: usize| u64::from_le_bytes(counts[member].as_chunks().0[index]);
+    (0..size).flat_map(|from| (0..size).map(move |to| (from, to))).find_map(|(from, to)| {
+        let (sent, expected, from, to) = (count(from, to), count(to, size + from), members[from], members[to]);
+        (sent != expected).then(|| {
+            format!(
+                "rank {from} sends {sent} rows to rank {to}, but rank {to} expects {expected} rows from rank {from}"
+            )
+        })
+    })
+}

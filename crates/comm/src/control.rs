@@ -1,0 +1,90 @@
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use shardline_core::{Error, Result, error};
+
+/// The first thing that went wrong in a job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The rank at fault or, if ranks disagree, the one that noticed.
+    pub rank: usize,
+    pub message: String,
+    /// Whether ranks disagree on their collectives. Otherwise one of them failed, left or stalled.
+    pub is_disagreement: bool,
+}
+
+impl Failure {
+    pub fn of_rank(rank: usize, message: impl Into<String>) -> Self {
+        Self { rank, message: message.into(), is_disagreement: false }
+    }
+
+    /// What collectives return on every rank from now on.
+    pub fn to_error(&self) -> Error {
+        match self.is_disagreement {
+            true => error!(Collective, "{}", self.message),
+            false => error!(Transport, "rank {} failed: {}", self.rank, self.message),
+        }
+    }
+}
+
+/// Small host messages: a stream of bytes each way between any two ranks, and the health of the job.
+///
+/// Only `wait` blocks. Peers are world ranks. One thread at a time calls `send` and `receive`.
+pub trait Control: Send + Sync {
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// Sends as many of `bytes` as there is room for, and returns their number.
+    fn send(&self, peer: usize, bytes: &[u8]) -> usize;
+
+    /// Appends the bytes that have arrived from `peer`.
+    fn receive(&self, peer: usize, into: &mut Vec<u8>) -> Result<()>;
+
+    /// Take a ticket before looking for work, and `wait` with it if there is none.
+    fn ticket(&self) -> u32;
+
+    /// Returns once bytes or room have arrived, a peer has left or the job has failed since `ticket`, or sooner.
+    fn wait(&self, ticket: u32);
+
+    /// Fails the job on all ranks, unless it has failed already. Returns the first failure.
+    fn fail(&self, failure: Failure) -> Failure;
+
+    fn failure(&self) -> Option<Failure>;
+
+    /// Tells peers that this rank has finished in good order. They can still read what it sent.
+    fn leave(&self);
+
+    fn has_left(&self, peer: usize) -> bool;
+
+    /// Whether `peer` has ended without leaving. Only the watchdog asks, so this may be slow.
+    fn has_died(&self, peer: usize) -> bool;
+
+    /// Replaces this rank's notice, which is at most 4,000 bytes long.
+    fn post(&self, notice: &[u8]);
+
+    /// A notice that `peer` has posted, not necessarily its latest.
+    fn notice(&self, peer: usize) -> Option<Vec<u8>>;
+}
+
+impl dyn Control + '_ {
+    pub(crate) fn check(&self) -> Result<()> {
+        self.failure().map_or(Ok(()), |failure| Err(failure.to_error()))
+    }
+
+    pub(crate) fn disagree(&self, message: String) -> Error {
+        self.fail(Failure { rank: self.rank(), message, is_disagreement: true }).to_error()
+    }
+
+    pub(crate) fn blame(&self, rank: usize, message: String) -> Error {
+        self.fail(Failure::of_rank(rank, message)).to_error()
+    }
+
+    pub(crate) fn blame_leaver(&self, peer: usize, operation: &str) -> Error {
+        self.blame(peer, format!("it exited while rank {} waited for it in {operation}", self.rank()))
+    }
+}
+
+/// A panic fails the whole job, so state behind a poisoned lock is only used to report that.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,98 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use shardline_core::{Result, ensure, error};
+
+use crate::control::lock;
+use crate::job::Job;
+use crate::{Control, Failure, Transport, shm};
+
+/// Some ranks of a job, in an order. Groups with the same list of ranks are the same group.
+///
+/// All members call the same collectives, and one order of all groups' collectives must suit all ranks. Anything else
+/// fails the job, after which every collective on every rank returns the same error. The rank leaves the job when its
+/// last group is dropped.
+#[derive(Clone)]
+pub struct Group {
+    pub(crate) job: Arc<Job>,
+    pub(crate) members: Arc<[usize]>,
+    rank: usize,
+}
+
+impl Group {
+    /// The group of all ranks of a job.
+    pub fn world(control: Arc<dyn Control>, transport: Arc<dyn Transport>) -> Result<Self> {
+        let (rank, members) = (control.rank(), (0..control.size()).collect());
+        Ok(Self { job: Arc::new(Job::start(control, transport)?), members, rank })
+    }
+
+    /// A job of one rank, which needs no launcher and starts no thread.
+    pub fn solo() -> Result<Self> {
+        shm::join(Arc::new(shm::Segment::create(1)?), 0)
+    }
+
+    /// This rank's index in the group.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The members' world ranks.
+    pub fn ranks(&self) -> &[usize] {
+        &self.members
+    }
+
+    pub fn transport(&self) -> &'static str {
+        self.job.transport.name()
+    }
+
+    /// The members at `indices`, which include this rank's. It takes no communication.
+    pub fn subgroup(&self, indices: &[usize]) -> Result<Self> {
+        let (own, size) = (self.rank, self.size());
+        for (position, &index) in indices.iter().enumerate() {
+            ensure!(index < size, Argument, "subgroup: {indices:?} has index {index}, but the group has {size} ranks");
+            ensure!(!indices[..position].contains(&index), Argument, "subgroup: {indices:?} has {index} twice");
+        }
+        let rank = indices.iter().position(|&index| index == own).ok_or_else(|| {
+            error!(Argument, "subgroup: {indices:?} lacks this rank's index {own}; only its members make a subgroup")
+        })?;
+        Ok(Self { job: self.job.clone(), members: indices.iter().map(|&index| self.members[index]).collect(), rank })
+    }
+
+    /// Every member's `bytes`, which may differ in length. It does not wait for tensor collectives in flight.
+    pub fn exchange(&self, label: &str, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.job.exchange(&self.members, &self.describe("exchange", label, ""), bytes)
+    }
+
+    /// Waits for this rank's collectives in flight, and then for all members.
+    pub fn barrier(&self) -> Result<()> {
+        self.job.drain()?;
+        self.job.exchange(&self.members, &self.describe("barrier", "", ""), &[]).map(drop)
+    }
+
+    /// Fails the whole job, unless it has failed already.
+    pub fn abort(&self, message: &str) {
+        let control = &self.job.order.control;
+        control.fail(Failure::of_rank(control.rank(), message));
+    }
+
+    /// Sets how long any collective of this rank may wait.
+    pub fn set_timeout(&self, timeout: Duration) {
+        *lock(&self.job.timeout) = timeout;
+    }
+
+    /// Finishes the collectives in flight and leaves the job, for a process that exits without dropping its groups.
+    pub fn leave(&self) {
+        self.job.leave();
+    }
+
+    /// The text that members compare, and that errors show.
+    pub(crate) fn describe(&self, kind: &str, label: &str, arguments: &str) -> Arc<str> {
+        let label = if label.is_empty() { String::new() } else { format!(" {label:?}") };
+        let arguments = if arguments.is_empty() { String::new() } else { format!(" of {arguments}") };
+        format!("{kind}{label} on ranks {:?}{arguments}", self.members).into()
+    }
+}
