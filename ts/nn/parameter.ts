@@ -1,0 +1,190 @@
+import { native, ShardlineError } from '../native/index.js';
+import type { Leaf } from '../tensor/graph.js';
+import { type Device, type DType, noGrad, type Shape, scope, Tensor } from '../tensor/index.js';
+import { formatShape, isFloat, sizeOf } from '../tensor/tensor.js';
+
+/** Asks for the flat elements `start` to `start + length` of a parameter. */
+export interface InitialRange {
+  readonly start: number;
+  readonly length: number;
+  readonly dtype: DType;
+  readonly device: Device;
+  /** For random values: the run's seed and the parameter's path, which no layout changes. */
+  readonly seed: number;
+  readonly path: string;
+}
+
+/** Makes any range of a parameter's first values, so that a rank never needs more than its own shard. */
+export type Initializer = (range: InitialRange) => Tensor;
+
+/** Which of a parameter's logical flat elements lead this rank's shard. The rest of the shard is padding. */
+export interface Region {
+  readonly start: number;
+  readonly length: number;
+  /** False on a replica, so that norms count each element once. */
+  readonly counted: boolean;
+}
+
+/** A range of a parameter's first dimension, such as the experts that a rank owns. */
+export interface RowRange {
+  readonly first: number;
+  readonly count: number;
+}
+
+export interface Placement {
+  seed?: number;
+  device?: Device;
+  /** The rows that this rank computes with; by default all. */
+  rows?: RowRange;
+  /** This rank's place among the ranks that those rows are sharded over. */
+  rank?: number;
+  ranks?: number;
+  counted?: boolean;
+}
+
+interface Placed {
+  readonly shard: Tensor;
+  readonly region: Region;
+  readonly localShape: Shape;
+  readonly leaf: Leaf;
+  /** The shard in `localShape`, if it holds all of it. */
+  readonly whole: Tensor | undefined;
+}
+
+/** A model's weight. It has no values until the model is initialized or sharded. */
+export class Parameter implements Disposable {
+  /** Its place in the model, such as `layers.0.attention.query.weight`. */
+  path = '';
+  /** The logical shape, whatever part of it this rank holds. */
+  readonly shape: Shape;
+  /** @internal The gathered values while the parameter's unit runs. */
+  gathered: Tensor | undefined;
+  #initializer: Initializer;
+  #dtype: DType;
+  #trainable: boolean;
+  #placed: Placed | undefined;
+
+  constructor(shape: Shape, initializer: Initializer, options: { dtype?: DType; trainable?: boolean } = {}) {
+    if (!shape.every((size) => Number.isSafeInteger(size) && size >= 0)) {
+      throw new ShardlineError('shape', `a parameter cannot have the shape ${formatShape(shape)}`);
+    }
+    this.shape = [...shape];
+    this.#initializer = initializer;
+    this.#dtype = options.dtype ?? 'f32';
+    this.#trainable = false;
+    this.trainable = options.trainable ?? isFloat(this.#dtype);
+  }
+
+  /** The storage type. Gradients are f32 for half types too. */
+  get dtype(): DType {
+    return this.#dtype;
+  }
+
+  /** A frozen parameter has no gradient, no optimizer state and no reduction. */
+  get trainable(): boolean {
+    return this.#trainable;
+  }
+
+  set trainable(trainable: boolean) {
+    if (trainable && !isFloat(this.#dtype)) {
+      throw new ShardlineError('dtype', `${this} is ${this.#dtype}, so it cannot be trained`);
+    }
+    this.#trainable = trainable;
+    this.#placed?.whole?.track(trainable ? this.#placed.leaf : undefined);
+  }
+
+  get size(): number {
+    return sizeOf(this.shape);
+  }
+
+  /** The values to compute with. A sharded parameter has them only while its unit runs. */
+  get value(): Tensor {
+    const value = this.gathered ?? this.#require().whole;
+    if (value) return value;
+    const fix = "use it inside its own unit's call(), within the sharded model's forward()";
+    throw new ShardlineError('state', `${this} is sharded and not gathered now; ${fix}`);
+  }
+
+  /** This rank's flat slot, padded with zeros. Without sharding it is the whole parameter. */
+  get shard(): Tensor {
+    return this.#require().shard;
+  }
+
+  get region(): Region {
+    return this.#require().region;
+  }
+
+  /** The shape of `value`: the logical one, with only this rank's rows. */
+  get localShape(): Shape {
+    return this.#require().localShape;
+  }
+
+  get placed(): boolean {
+    return this.#placed !== undefined;
+  }
+
+  /** @internal A new one after each placement, so that gradients of an older one cannot be mistaken for it. */
+  get leaf(): Leaf {
+    return this.#require().leaf;
+  }
+
+  /** Changes where the values will come from, or their storage type. This drops any present values. */
+  reset({ initializer = this.#initializer, dtype = this.#dtype }: { initializer?: Initializer; dtype?: DType }): void {
+    this.dispose();
+    this.#initializer = initializer;
+    this.#dtype = dtype;
+    this.#trainable &&= isFloat(dtype);
+  }
+
+  /** @internal Gives this rank its part: from the present values if all are here, or else from the initializer. */
+  place({ seed = 0, device = 'cpu', rows, rank = 0, ranks = 1, counted = true }: Placement): void {
+    const rowSize = sizeOf(this.shape.slice(1));
+    const localShape = rows ? [rows.count, ...this.shape.slice(1)] : this.shape;
+    const slot = Math.ceil(sizeOf(localShape) / ranks);
+    const offset = Math.min(rank * slot, sizeOf(localShape));
+    const length = Math.min(slot, sizeOf(localShape) - offset);
+    const region = { start: (rows?.first ?? 0) * rowSize + offset, length, counted };
+    const shard = scope(() => noGrad(() => this.#makeShard(region, slot, seed, device))).keep();
+    this.dispose();
+    const leaf: Leaf = { shape: [slot], dtype: this.#dtype === 'f64' ? 'f64' : 'f32', device };
+    const whole = ranks === 1 ? shard.view(0, localShape).keep() : undefined;
+    this.#placed = { shard, region, localShape, leaf, whole };
+    this.trainable = this.#trainable;
+  }
+
+  /** Frees the values. */
+  dispose(): void {
+    this.#placed?.shard.dispose();
+    this.#placed?.whole?.dispose();
+    this.#placed = undefined;
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  toString(): string {
+    return `the parameter ${this.path || formatShape(this.shape)}`;
+  }
+
+  #makeShard({ start, length }: Region, slot: number, seed: number, device: Device): Tensor {
+    const dtype = this.#dtype;
+    if (this.#placed && this.#placed.region.length !== this.size) {
+      throw new ShardlineError('state', `${this} is sharded already; build the model again to shard it another way`);
+    }
+    const values =
+      this.#placed?.shard.view(start, [length]) ?? this.#initializer({ start, length, dtype, device, seed, path: this.path });
+    if (values.size !== length) {
+      throw new ShardlineError('shape', `the initializer of ${this} was asked for ${length} values, but gave ${values}`);
+    }
+    // Always a copy, since the optimizer writes here and the initializer's tensor may be in use elsewhere.
+    const shard = new Tensor(native.full([slot], 0, dtype, device));
+    native.copyInto(shard.view(0, [length]).handle, values.handle);
+    return shard;
+  }
+
+  #require(): Placed {
+    if (this.#placed) return this.#placed;
+    throw new ShardlineError('state', `${this} has no values yet; call initialize() on the model, or shard it`);
+  }
+}

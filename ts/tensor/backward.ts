@@ -1,0 +1,103 @@
+import { native, ShardlineError } from '../native/index.js';
+import { noGrad } from './grad-mode.js';
+import { GradientSums, Gradients } from './gradients.js';
+import { type Edge, type GradientTarget, type Node, Reach } from './graph.js';
+import { scope } from './ownership.js';
+import { formatShape, sizeOf, Tensor } from './tensor.js';
+
+export interface BackwardOptions {
+  /** Adds to these gradients, in place of starting from none. */
+  into?: Gradients;
+  /** Differentiates `scale × loss`. */
+  scale?: number;
+}
+
+class BackwardPass {
+  readonly #pending = new GradientSums<Edge>((edge) => edge.dtype);
+
+  constructor(readonly gradients: Gradients) {}
+
+  run(loss: Tensor, root: Edge, scale: number): void {
+    const reach = new Reach();
+    reach.addEdge(root);
+    const nodes = [...reach.nodes].sort((a, b) => b.sequence - a.sequence);
+    const spent = nodes.find((node) => node.spent);
+    if (spent) {
+      const fix = 'run the forward pass again, or add the losses and call it once';
+      throw new ShardlineError('state', `backward has been through this ${spent.name} already; ${fix}`);
+    }
+    try {
+      scope(() => this.#sumsOf(root).add(root, new Tensor(native.full([], scale, root.dtype, loss.device))));
+      for (const node of nodes) {
+        scope(() => this.#visit(node));
+        node.spend();
+      }
+    } finally {
+      this.#pending.clear();
+    }
+  }
+
+  #sumsOf(edge: Edge): GradientSums<Edge> {
+    return edge.node ? this.#pending : (this.gradients.sums as GradientSums<Edge>);
+  }
+
+  #visit(node: Node): void {
+    const grads = node.outputs.map((output) => this.#pending.peek(output)?.detach());
+    for (const output of node.outputs) this.#pending.delete(output);
+    if (!node.runsWithoutGradient && grads.every((grad) => grad === undefined)) return;
+    node.recomputation?.replay();
+
+    const targets = new Map<number, GradientTarget | undefined>();
+    const target = (input: number): GradientTarget | undefined => {
+      if (!targets.has(input)) targets.set(input, this.#offer(node, input));
+      return targets.get(input);
+    };
+    const rules = node.rule({ grads, saved: node.saved, target, gradients: this.gradients });
+    const results = rules.map((rule, i) => {
+      const wanted = typeof rule === 'function' && target(i);
+      return typeof rule === 'function' ? (wanted ? rule(wanted) : undefined) : rule;
+    });
+    // An offered view that stayed alive would make its sum look shared, and so be copied.
+    const offered = [...targets.values()].map((offer) => offer?.existing);
+    const fresh = results.map((result, i) => (result === targets.get(i)?.existing ? undefined : result));
+    for (const view of offered) view?.dispose();
+    for (const [i, gradient] of fresh.entries()) if (gradient) this.#deliver(node, i, gradient);
+  }
+
+  #offer(node: Node, index: number): GradientTarget | undefined {
+    const input = node.inputs[index];
+    if (!input) return undefined;
+    const { dtype } = input.edge;
+    const sum = this.#sumsOf(input.edge).exclusive(input.edge);
+    return { dtype, existing: sum?.dtype === dtype ? sum.view(0, input.shape) : undefined };
+  }
+
+  #deliver(node: Node, index: number, gradient: Tensor): void {
+    const input = node.inputs[index];
+    if (!input) return;
+    if (gradient.size !== sizeOf(input.shape)) {
+      const problem = `returned the gradient ${gradient} for input ${index}, of shape ${formatShape(input.shape)}`;
+      throw new ShardlineError('shape', `the backward rule of ${node.name} ${problem}`);
+    }
+    this.#sumsOf(input.edge).add(input.edge, gradient);
+  }
+}
+
+/** Computes the gradients of a loss with one element, and frees what the forward pass saved as it goes. */
+export function backward(loss: Tensor, { into, scale = 1 }: BackwardOptions = {}): Gradients {
+  using held = loss.reshape(loss.shape);
+  const root = held.edge;
+  if (loss.size !== 1) throw new ShardlineError('shape', `backward: the loss is ${loss}; sum it to one element first`);
+  if (!root) {
+    const fix = 'compute it outside noGrad, from a trainable parameter or a tensor after requireGradient()';
+    throw new ShardlineError('state', `backward: the loss needs no gradient; ${fix}`);
+  }
+  if (into && (into.disposed || into.scale !== 1)) {
+    throw new ShardlineError('state', 'backward: cannot add to gradients that are freed or already scaled');
+  }
+  return scope(() => {
+    const gradients = into ?? new Gradients();
+    noGrad(() => new BackwardPass(gradients).run(loss, root, scale));
+    return gradients;
+  });
+}

@@ -1,0 +1,72 @@
+import { isRecording, noGrad } from './grad-mode.js';
+import { type GradientTarget, type InputGradient, inputOf, Node, type NodeOptions, type Saved } from './graph.js';
+import { scope } from './ownership.js';
+import { activeRegion, REPLAYED } from './recompute.js';
+import { isFloat, Tensor } from './tensor.js';
+
+type Outputs = Tensor | readonly Tensor[];
+
+/** With several outputs, those that the loss does not depend on have no gradient. */
+type GradientOf<O extends Outputs> = O extends Tensor ? Tensor : { readonly [K in keyof O]: Tensor | undefined };
+
+export interface BackwardCall<O extends Outputs, S extends Saved> {
+  readonly grad: GradientOf<O>;
+  readonly saved: S;
+  /** For a rule that computes several gradients at once; undefined for an input that needs none. */
+  target(input: number): GradientTarget | undefined;
+}
+
+export interface FunctionDefinition<O extends Outputs, S extends Saved> {
+  name: string;
+  inputs: readonly (Tensor | undefined)[];
+  /** `needs` tells which inputs need a gradient. Only the tensors in `saved` still exist when `backward` runs. */
+  forward(needs: readonly boolean[]): { output: O; saved?: S };
+  /** Returns one gradient per input. It must not change `grad`, which other rules may share. */
+  backward(call: BackwardCall<O, S>): readonly InputGradient[];
+}
+
+/**
+ * Applies a function that has its own gradient.
+ *
+ * ```ts
+ * const cube = (x: Tensor) => withGradient({
+ *   name: 'cube',
+ *   inputs: [x],
+ *   forward: () => ({ output: ops.pow(x, 3), saved: { x } }),
+ *   backward: ({ grad, saved }) => [ops.mul(grad, ops.mul(ops.square(saved.x), 3))],
+ * });
+ * ```
+ */
+export function withGradient<const O extends Outputs, S extends Saved = Record<never, never>>(
+  definition: FunctionDefinition<O, S>,
+): O {
+  const { name, inputs } = definition;
+  const needs = inputs.map((input) => isRecording() && input?.needsGradient === true);
+  return scope(() => {
+    const { output, saved = {} } = noGrad(() => definition.forward(needs));
+    const single = output instanceof Tensor;
+    // Fresh views, since `forward` may return an input, or a tensor that is used elsewhere.
+    const results = (single ? [output] : (output as readonly Tensor[])).map((result) => result.detach());
+    if (needs.includes(true)) {
+      const rule: NodeOptions['rule'] = ({ grads, saved, target }) =>
+        definition.backward({ grad: (single ? grads[0] : grads) as GradientOf<O>, saved: saved as S, target });
+      record({ name, inputs: inputs.map(inputOf), outputs: results, rule }, results, saved);
+    }
+    return (single ? results[0] : results) as O;
+  });
+}
+
+function record(options: NodeOptions, results: readonly Tensor[], saved: Saved): void {
+  const differentiable = results.filter((result) => isFloat(result.dtype));
+  if (differentiable.length === 0) return;
+  const region = activeRegion();
+  if (region?.replaying) {
+    region.refill(options.name, saved);
+    for (const result of differentiable) result.track(REPLAYED);
+    return;
+  }
+  const node = new Node({ ...options, onRelease: region?.retain() });
+  for (const [i, result] of results.entries()) if (isFloat(result.dtype)) result.track(node.outputs[i]);
+  if (region) region.adopt(node, saved);
+  else node.save(saved);
+}

@@ -1,0 +1,116 @@
+import { native, ShardlineError } from '../native/index.js';
+import type { Edge, Leaf } from './graph.js';
+import { Owned } from './ownership.js';
+import { type DType, sizeOf, Tensor } from './tensor.js';
+
+/** Sums of gradients by edge. A sum is changed in place only while nothing else can see its memory. */
+export class GradientSums<Key extends Edge> {
+  readonly #sums = new Map<Key, Tensor>();
+
+  constructor(readonly dtypeOf: (edge: Key) => DType) {}
+
+  keys(): Iterable<Key> {
+    return this.#sums.keys();
+  }
+
+  peek(edge: Key): Tensor | undefined {
+    return this.#sums.get(edge);
+  }
+
+  /** The sum, if it may be changed in place. */
+  exclusive(edge: Key): Tensor | undefined {
+    const sum = this.#sums.get(edge);
+    return sum && native.isExclusive(sum.handle) ? sum : undefined;
+  }
+
+  /** The sum, copied first if its memory is shared. */
+  writable(edge: Key): Tensor | undefined {
+    const sum = this.#sums.get(edge);
+    if (sum && !native.isExclusive(sum.handle)) this.#replace(edge, new Tensor(native.cast(sum.handle, sum.dtype)));
+    return this.#sums.get(edge);
+  }
+
+  add(edge: Key, gradient: Tensor): void {
+    const sum = this.writable(edge);
+    const dtype = this.dtypeOf(edge);
+    if (sum) native.addInto(sum.handle, gradient.handle, 1);
+    else this.#replace(edge, gradient.dtype === dtype ? gradient : new Tensor(native.cast(gradient.handle, dtype)), gradient);
+  }
+
+  delete(edge: Key): void {
+    this.#sums.get(edge)?.dispose();
+    this.#sums.delete(edge);
+  }
+
+  clear(): void {
+    for (const edge of [...this.#sums.keys()]) this.delete(edge);
+  }
+
+  #replace(edge: Key, values: Tensor, borrowed?: Tensor): void {
+    this.delete(edge);
+    this.#sums.set(edge, values.view(0, edge.shape).keep());
+    if (values !== borrowed) values.dispose();
+  }
+}
+
+/** A parameter, or a tensor after `requireGradient()`. */
+export interface Variable {
+  /** @internal */
+  readonly leaf: Leaf | undefined;
+}
+
+/**
+ * The gradients of variables. One that no loss reached is absent, which is not the same as zero. A parameter's
+ * gradient is flat, like its shard.
+ */
+export class Gradients extends Owned {
+  /** A factor that is still to be applied to every gradient, so that an optimizer can do it in its own pass. */
+  scale = 1;
+  /** @internal */
+  readonly sums: GradientSums<Leaf>;
+
+  /** With `precision: 'f64'`, all gradients are summed in f64. */
+  constructor({ precision = 'f32' }: { precision?: 'f32' | 'f64' } = {}) {
+    super();
+    this.sums = new GradientSums((leaf) => (precision === 'f64' ? 'f64' : leaf.dtype));
+  }
+
+  has(variable: Variable): boolean {
+    return this.unscaled(variable) !== undefined;
+  }
+
+  /** A copy of a gradient, with `scale` applied. */
+  get(variable: Variable): Tensor | undefined {
+    const sum = this.unscaled(variable);
+    const copy = sum && new Tensor(native.cast(sum.handle, sum.dtype));
+    if (copy && this.scale !== 1) native.scaleInto(copy.handle, this.scale);
+    return copy;
+  }
+
+  /** The stored gradient, without `scale`. It still belongs to this object. */
+  unscaled(variable: Variable): Tensor | undefined {
+    return this.sums.peek(this.#leafOf(variable));
+  }
+
+  /** Replaces the stored gradient, to which `scale` will apply; undefined makes it absent. */
+  set(variable: Variable, gradient: Tensor | undefined): this {
+    const leaf = this.#leafOf(variable);
+    if (gradient && gradient.size !== sizeOf(leaf.shape)) {
+      throw new ShardlineError('shape', `the gradient ${gradient} must have ${sizeOf(leaf.shape)} elements`);
+    }
+    using values = gradient?.detach();
+    this.sums.delete(leaf);
+    if (values) this.sums.add(leaf, values);
+    return this;
+  }
+
+  #leafOf({ leaf }: Variable): Leaf {
+    if (this.disposed) throw new ShardlineError('freed', 'these gradients were used after they were freed');
+    if (leaf) return leaf;
+    throw new ShardlineError('argument', 'only parameters, and tensors after requireGradient(), have a gradient to ask for');
+  }
+
+  protected override release(): void {
+    this.sums.clear();
+  }
+}

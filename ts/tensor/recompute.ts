@@ -1,0 +1,133 @@
+import { ShardlineError } from '../native/index.js';
+import { isRecording, withRecording } from './grad-mode.js';
+import type { Leaf, Node, Recomputation, Saved } from './graph.js';
+import { scope } from './ownership.js';
+import { Tensor } from './tensor.js';
+
+/*
+ * Note: recomputation keeps the graph
+ * A recomputed region records its nodes as usual, but drops what they save. When the backward pass first needs one of
+ * them, the region runs again and hands each node its tensors. So the graph still tells what a loss reaches, and
+ * collectives stay where they were: the second run reuses their results and records nothing.
+ */
+
+/** Marks a tensor of the second run as needing a gradient, so that ops save what they saved the first time. */
+export const REPLAYED: Leaf = { shape: [], dtype: 'f32', device: 'cpu' };
+
+const holdsTensors = (saved: Saved): boolean => Object.values(saved).some((tensor) => tensor !== undefined);
+
+/** Copies arrays and plain objects, with `change` applied to each tensor in them. */
+function mapTensors<T>(value: T, change: (tensor: Tensor) => Tensor): T {
+  if (value instanceof Tensor) return change(value) as T;
+  if (Array.isArray(value)) return value.map((part) => mapTensors(part, change)) as T;
+  if (typeof value !== 'object' || value === null || Object.getPrototypeOf(value) !== Object.prototype) return value;
+  return Object.fromEntries(Object.entries(value).map(([key, part]) => [key, mapTensors(part, change)])) as T;
+}
+
+const replayable = (tensor: Tensor): Tensor => tensor.detach().track(tensor.needsGradient ? REPLAYED : undefined);
+
+let active: Region | undefined;
+
+export const activeRegion = (): Region | undefined => active;
+
+class Region implements Recomputation {
+  replaying = false;
+  readonly #nodes: Node[] = [];
+  readonly #reused: unknown[] = [];
+  readonly #held: Tensor[] = [];
+  #again: () => unknown = () => {};
+  #references = 0;
+
+  run<A extends unknown[], R>(body: (...args: A) => R, args: A): R {
+    const release = this.retain();
+    try {
+      const held = this.#hold(args);
+      this.#again = () => body(...held);
+      return this.#enter(() => body(...args));
+    } finally {
+      release();
+    }
+  }
+
+  /** Keeps the region's inputs until the returned function is called. */
+  retain(): () => void {
+    this.#references += 1;
+    return () => {
+      this.#references -= 1;
+      if (this.#references === 0) this.#dropHeld();
+    };
+  }
+
+  adopt(node: Node, saved: Saved): void {
+    if (!holdsTensors(saved)) return;
+    node.recomputation = this;
+    this.#nodes.push(node);
+  }
+
+  replay(): void {
+    this.replaying = true;
+    try {
+      scope(() => void this.#enter(() => withRecording(true, this.#again)));
+    } finally {
+      this.#dropHeld();
+    }
+    if (this.#nodes[0]) throw this.#diverged(`left out ${this.#nodes[0].name}`);
+  }
+
+  refill(name: string, saved: Saved): void {
+    if (!holdsTensors(saved)) return;
+    const node = this.#nodes.shift();
+    if (node?.name !== name) throw this.#diverged(`ran ${name} in place of ${node?.name ?? 'nothing'}`);
+    node.recomputation = undefined;
+    if (!node.spent) node.save(saved);
+  }
+
+  reuse<T>(compute: () => T): T {
+    if (this.replaying) {
+      if (this.#reused.length === 0) throw this.#diverged('ran one collective more');
+      return mapTensors(this.#reused.shift() as T, replayable);
+    }
+    const result = this.#enter(compute, true);
+    this.#reused.push(this.#hold(result));
+    return result;
+  }
+
+  #enter<T>(body: () => T, suspended = false): T {
+    const before = active;
+    active = suspended ? undefined : this;
+    try {
+      return body();
+    } finally {
+      active = before;
+    }
+  }
+
+  #hold<T>(value: T): T {
+    return mapTensors(value, (tensor) => {
+      const held = replayable(tensor).keep();
+      this.#held.push(held);
+      return held;
+    });
+  }
+
+  #dropHeld(): void {
+    for (const tensor of this.#held.splice(0)) tensor.dispose();
+  }
+
+  #diverged(how: string): ShardlineError {
+    return new ShardlineError('state', `recompute: the second run ${how}; the function must do the same both times`);
+  }
+}
+
+/**
+ * Calls `body(...args)` without keeping its activations, and calls it again in the backward pass. Every tensor that
+ * it uses must be a parameter, be kept, or be in `args` (directly, or in arrays and plain objects).
+ */
+export function recompute<A extends unknown[], R>(body: (...args: A) => R, ...args: A): R {
+  return scope(() => (isRecording() && !active ? new Region().run(body, args) : body(...args)));
+}
+
+/** Runs `compute` once: if the code around it is recomputed, its first result is used again. */
+export function onlyOnce<T>(compute: () => T): T {
+  return active ? active.reuse(compute) : compute();
+}

@@ -1,0 +1,166 @@
+import { type Description, type DeviceName, type DTypeName, type Handle, native, ShardlineError } from '../native/index.js';
+import type { Edge, Leaf } from './graph.js';
+import { Owned } from './ownership.js';
+
+export type DType = DTypeName;
+export type Device = DeviceName;
+export type Shape = readonly number[];
+
+/** What a tensor is, apart from its values. */
+export interface TensorSpec {
+  readonly shape: Shape;
+  readonly dtype: DType;
+  readonly device: Device;
+}
+
+export const sizeOf = (shape: Shape): number => shape.reduce((product, size) => product * size, 1);
+export const formatShape = (shape: Shape): string => `[${shape.join(', ')}]`;
+export const sameShape = (a: Shape, b: Shape): boolean => a.length === b.length && a.every((size, i) => size === b[i]);
+export const isFloat = (dtype: DType): boolean => dtype !== 'i32' && dtype !== 'i64' && dtype !== 'bool';
+
+/** Half types have no typed array, so they cross to and from the host as f32. */
+const HOST_ARRAYS = {
+  f32: Float32Array,
+  bf16: Float32Array,
+  f16: Float32Array,
+  f64: Float64Array,
+  i32: Int32Array,
+  i64: BigInt64Array,
+  bool: Uint8Array,
+} satisfies Record<DType, unknown>;
+
+export type HostArray = Float32Array | Float64Array | Int32Array | BigInt64Array | Uint8Array;
+
+export const hostType = (dtype: DType): DType => (dtype === 'bf16' || dtype === 'f16' ? 'f32' : dtype);
+export const bytesOf = (array: HostArray): Uint8Array => new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+
+export function hostArray(dtype: DType, length: number): HostArray {
+  if (!Object.hasOwn(HOST_ARRAYS, dtype)) {
+    throw new ShardlineError('dtype', `unknown data type "${dtype}"; use one of ${Object.keys(HOST_ARRAYS).join(', ')}`);
+  }
+  return new HOST_ARRAYS[dtype](length);
+}
+
+/** A contiguous, row-major array on a device. Ops never change their inputs. */
+export class Tensor extends Owned implements TensorSpec {
+  readonly shape: Shape;
+  readonly dtype: DType;
+  readonly device: Device;
+  /** @internal The same for all views of one storage. */
+  readonly storage: number;
+  readonly #handle: Handle;
+  #edge: Edge | undefined;
+
+  /** @internal Takes over a handle from the addon. */
+  constructor(handle: Handle, known: Omit<Description, 'shape'> & TensorSpec = native.describe(handle)) {
+    super();
+    this.#handle = handle;
+    this.shape = known.shape;
+    this.dtype = known.dtype;
+    this.device = known.device;
+    this.storage = known.storage;
+  }
+
+  /** @internal */
+  get handle(): Handle {
+    if (this.disposed) {
+      const fix = 'return it from the scope that made it, or call keep()';
+      throw new ShardlineError('freed', `the tensor ${this} was used after it was freed; ${fix}`);
+    }
+    return this.#handle;
+  }
+
+  /** @internal Where this tensor's gradient goes. */
+  get edge(): Edge | undefined {
+    return this.#edge;
+  }
+
+  /** @internal */
+  get leaf(): Leaf | undefined {
+    return this.#edge?.node ? undefined : this.#edge;
+  }
+
+  /** Whether `backward` can pass through this tensor. */
+  get needsGradient(): boolean {
+    return this.#edge !== undefined;
+  }
+
+  /** The number of elements. */
+  get size(): number {
+    return sizeOf(this.shape);
+  }
+
+  /** The size of one dimension; negative numbers count from the end. */
+  dim(index: number): number {
+    const size = this.shape.at(index);
+    if (size === undefined) throw new ShardlineError('shape', `the tensor ${this} has no dimension ${index}`);
+    return size;
+  }
+
+  /** @internal Sends this tensor's gradient along `edge`. */
+  track(edge: Edge | undefined): this {
+    edge?.node?.retain();
+    this.#edge?.node?.release();
+    this.#edge = edge;
+    return this;
+  }
+
+  /** Makes this a variable of its own, whose gradient `backward` reports. */
+  requireGradient(): this {
+    if (!isFloat(this.dtype)) throw new ShardlineError('dtype', `the tensor ${this} cannot have a gradient; cast it to f32`);
+    return this.track({ shape: this.shape, dtype: this.dtype, device: this.device });
+  }
+
+  /** @internal A view, without a gradient, of the elements from `start` on. */
+  view(start: number, shape: Shape): Tensor {
+    const { dtype, device, storage } = this;
+    const copy = [...shape];
+    return new Tensor(native.view(this.handle, start, copy), { shape: copy, dtype, device, storage });
+  }
+
+  /** The same memory, cut off from the graph. */
+  detach(): Tensor {
+    return this.view(0, this.shape);
+  }
+
+  /** The same memory with another shape. One size may be -1, to be worked out from the rest. */
+  reshape(shape: Shape): Tensor {
+    const rest = sizeOf(shape.filter((size) => size !== -1));
+    const resolved = shape.map((size) => (size === -1 ? this.size / rest : size));
+    const valid = resolved.every((size) => Number.isInteger(size) && size >= 0);
+    if (!valid || shape.indexOf(-1) !== shape.lastIndexOf(-1) || sizeOf(resolved) !== this.size) {
+      throw new ShardlineError('shape', `reshape: cannot give the tensor ${this} the shape ${formatShape(shape)}`);
+    }
+    // Gradients are matched by element count, so a reshape needs no node.
+    return this.view(0, resolved).track(this.#edge);
+  }
+
+  /** Copies the elements to the host. Half types arrive as a `Float32Array`. */
+  read(): HostArray {
+    const dtype = hostType(this.dtype);
+    using readable = dtype === this.dtype ? this.detach() : new Tensor(native.cast(this.handle, dtype));
+    const array = hostArray(dtype, this.size);
+    native.readBytes(readable.handle, bytesOf(array));
+    return array;
+  }
+
+  /** The elements as numbers, in row-major order. */
+  toArray(): number[] {
+    return Array.from<number | bigint, number>(this.read(), Number);
+  }
+
+  /** The value of a tensor with one element. */
+  item(): number {
+    if (this.size !== 1) throw new ShardlineError('shape', `item: the tensor ${this} must have exactly one element`);
+    return Number(this.read()[0]);
+  }
+
+  override toString(): string {
+    return `${this.dtype}${formatShape(this.shape)}`;
+  }
+
+  protected override release(): void {
+    native.free(this.#handle);
+    this.track(undefined);
+  }
+}
