@@ -79,3 +79,9 @@ function walk(value: unknown, path = '', found: Paths = new Map()): Paths {
 export function assignPaths(root: AnyModule): void {
   for (const [part, path] of walk(root)) part.path = path;
 }
+
+/** The parameters that `root` leads to without passing through any of the `excluded` modules. */
+export function parametersOutside(root: AnyModule, excluded: readonly AnyModule[]): Parameter[] {
+  const alreadySeen: Paths = new Map(excluded.map((module) => [module, '']));
+  return [...walk(root, '', alreadySeen).keys()].filter((part) => part instanceof Parameter);
+}

@@ -42,6 +42,13 @@ export interface Placement {
   counted?: boolean;
 }
 
+export interface ParameterOptions {
+  dtype?: DType;
+  trainable?: boolean;
+  /** For a tensor-parallel layer: the rows that this rank computes with. */
+  rows?: RowRange;
+}
+
 interface Placed {
   readonly shard: Tensor;
   readonly region: Region;
@@ -57,6 +64,7 @@ export class Parameter implements Disposable {
   path = '';
   /** The logical shape, whatever part of it this rank holds. */
   readonly shape: Shape;
+  readonly rows: RowRange | undefined;
   /** @internal The gathered values while the parameter's unit runs. */
   gathered: Tensor | undefined;
   #initializer: Initializer;
@@ -64,11 +72,12 @@ export class Parameter implements Disposable {
   #trainable: boolean;
   #placed: Placed | undefined;
 
-  constructor(shape: Shape, initializer: Initializer, options: { dtype?: DType; trainable?: boolean } = {}) {
+  constructor(shape: Shape, initializer: Initializer, options: ParameterOptions = {}) {
     if (!shape.every((size) => Number.isSafeInteger(size) && size >= 0)) {
       throw new ShardlineError('shape', `a parameter cannot have the shape ${formatShape(shape)}`);
     }
     this.shape = [...shape];
+    this.rows = options.rows;
     this.#initializer = initializer;
     this.#dtype = options.dtype ?? 'f32';
     this.#trainable = false;
@@ -137,7 +146,7 @@ export class Parameter implements Disposable {
   }
 
   /** @internal Gives this rank its part: from the present values if all are here, or else from the initializer. */
-  place({ seed = 0, device = 'cpu', rows, rank = 0, ranks = 1, counted = true }: Placement): void {
+  place({ seed = 0, device = 'cpu', rows = this.rows, rank = 0, ranks = 1, counted = true }: Placement): void {
     const rowSize = sizeOf(this.shape.slice(1));
     const localShape = rows ? [rows.count, ...this.shape.slice(1)] : this.shape;
     const slot = Math.ceil(sizeOf(localShape) / ranks);
@@ -173,9 +182,13 @@ export class Parameter implements Disposable {
       throw new ShardlineError('state', `${this} is sharded already; build the model again to shard it another way`);
     }
     const values =
-      this.#placed?.shard.view(start, [length]) ?? this.#initializer({ start, length, dtype, device, seed, path: this.path });
+      this.#placed?.shard.view(start, [length]) ??
+      this.#initializer({ start, length, dtype, device, seed, path: this.path });
     if (values.size !== length) {
-      throw new ShardlineError('shape', `the initializer of ${this} was asked for ${length} values, but gave ${values}`);
+      throw new ShardlineError(
+        'shape',
+        `the initializer of ${this} was asked for ${length} values, but gave ${values}`,
+      );
     }
     // Always a copy, since the optimizer writes here and the initializer's tensor may be in use elsewhere.
     const shard = new Tensor(native.full([slot], 0, dtype, device));

@@ -12,26 +12,32 @@ export interface BackwardOptions {
   scale?: number;
 }
 
+function validate(node: Node, reach: Reach): void {
+  if (node.spent) {
+    const fix = 'run the forward pass again, or add the losses and call it once';
+    throw new ShardlineError('state', `backward has been through this ${node.name} already; ${fix}`);
+  }
+  node.definition.validate?.(reach);
+}
+
 class BackwardPass {
   readonly #pending = new GradientSums<Edge>((edge) => edge.dtype);
 
   constructor(readonly gradients: Gradients) {}
 
   run(loss: Tensor, root: Edge, scale: number): void {
-    const reach = new Reach();
-    reach.addEdge(root);
+    const reach = new Reach(root);
     const nodes = [...reach.nodes].sort((a, b) => b.sequence - a.sequence);
-    const spent = nodes.find((node) => node.spent);
-    if (spent) {
-      const fix = 'run the forward pass again, or add the losses and call it once';
-      throw new ShardlineError('state', `backward has been through this ${spent.name} already; ${fix}`);
-    }
     try {
+      for (const node of nodes) validate(node, reach);
       scope(() => this.#sumsOf(root).add(root, new Tensor(native.full([], scale, root.dtype, loss.device))));
       for (const node of nodes) {
         scope(() => this.#visit(node));
         node.spend();
       }
+    } catch (error) {
+      for (const node of nodes) node.definition.onFailure?.(error);
+      throw error;
     } finally {
       this.#pending.clear();
     }
@@ -44,7 +50,7 @@ class BackwardPass {
   #visit(node: Node): void {
     const grads = node.outputs.map((output) => this.#pending.peek(output)?.detach());
     for (const output of node.outputs) this.#pending.delete(output);
-    if (!node.runsWithoutGradient && grads.every((grad) => grad === undefined)) return;
+    if (!node.definition.runsWithoutGradient && grads.every((grad) => grad === undefined)) return;
     node.recomputation?.replay();
 
     const targets = new Map<number, GradientTarget | undefined>();
@@ -52,20 +58,22 @@ class BackwardPass {
       if (!targets.has(input)) targets.set(input, this.#offer(node, input));
       return targets.get(input);
     };
-    const rules = node.rule({ grads, saved: node.saved, target, gradients: this.gradients });
+    const rules = node.definition.rule({ grads, saved: node.saved, target, gradients: this.gradients });
     const results = rules.map((rule, i) => {
       const wanted = typeof rule === 'function' && target(i);
       return typeof rule === 'function' ? (wanted ? rule(wanted) : undefined) : rule;
     });
     // An offered view that stayed alive would make its sum look shared, and so be copied.
     const offered = [...targets.values()].map((offer) => offer?.existing);
-    const fresh = results.map((result, i) => (result === targets.get(i)?.existing ? undefined : result));
+    const fresh = results.map((result, i) =>
+      result?.storage === targets.get(i)?.existing?.storage ? undefined : result,
+    );
     for (const view of offered) view?.dispose();
     for (const [i, gradient] of fresh.entries()) if (gradient) this.#deliver(node, i, gradient);
   }
 
   #offer(node: Node, index: number): GradientTarget | undefined {
-    const input = node.inputs[index];
+    const input = node.definition.inputs[index];
     if (!input) return undefined;
     const { dtype } = input.edge;
     const sum = this.#sumsOf(input.edge).exclusive(input.edge);
@@ -73,7 +81,7 @@ class BackwardPass {
   }
 
   #deliver(node: Node, index: number, gradient: Tensor): void {
-    const input = node.inputs[index];
+    const input = node.definition.inputs[index];
     if (!input) return;
     if (gradient.size !== sizeOf(input.shape)) {
       const problem = `returned the gradient ${gradient} for input ${index}, of shape ${formatShape(input.shape)}`;

@@ -1,5 +1,15 @@
 import { native, ShardlineError } from '../native/index.js';
-import { bytesOf, type Device, type DType, formatShape, type HostArray, hostArray, hostType, type Shape, Tensor } from './tensor.js';
+import {
+  bytesOf,
+  type Device,
+  type DType,
+  formatShape,
+  type HostArray,
+  hostArray,
+  hostType,
+  type Shape,
+  Tensor,
+} from './tensor.js';
 
 type Scalar = number | bigint | boolean;
 export type TensorValues = Scalar | HostArray | readonly TensorValues[];
@@ -19,7 +29,8 @@ function dtypeOf(values: TensorValues): DType | undefined {
   return values instanceof BigInt64Array ? 'i64' : undefined;
 }
 
-const isList = (values: unknown): values is ArrayLike<TensorValues> => Array.isArray(values) || ArrayBuffer.isView(values);
+const isList = (values: unknown): values is ArrayLike<TensorValues> =>
+  Array.isArray(values) || ArrayBuffer.isView(values);
 
 function shapeOf(values: TensorValues | undefined): number[] {
   return isList(values) ? [values.length, ...shapeOf(values[0])] : [];

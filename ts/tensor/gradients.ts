@@ -34,7 +34,12 @@ export class GradientSums<Key extends Edge> {
     const sum = this.writable(edge);
     const dtype = this.dtypeOf(edge);
     if (sum) native.addInto(sum.handle, gradient.handle, 1);
-    else this.#replace(edge, gradient.dtype === dtype ? gradient : new Tensor(native.cast(gradient.handle, dtype)), gradient);
+    else
+      this.#replace(
+        edge,
+        gradient.dtype === dtype ? gradient : new Tensor(native.cast(gradient.handle, dtype)),
+        gradient,
+      );
   }
 
   delete(edge: Key): void {
@@ -107,7 +112,10 @@ export class Gradients extends Owned {
   #leafOf({ leaf }: Variable): Leaf {
     if (this.disposed) throw new ShardlineError('freed', 'these gradients were used after they were freed');
     if (leaf) return leaf;
-    throw new ShardlineError('argument', 'only parameters, and tensors after requireGradient(), have a gradient to ask for');
+    throw new ShardlineError(
+      'argument',
+      'only parameters, and tensors after requireGradient(), have a gradient to ask for',
+    );
   }
 
   protected override release(): void {

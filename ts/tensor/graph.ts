@@ -42,6 +42,12 @@ export interface NodeOptions {
   rule: (call: NodeCall) => readonly InputGradient[];
   /** Collectives run whenever they are reached, even with no gradient here, because peers wait in them. */
   runsWithoutGradient?: boolean;
+  /** Nodes that must run if this one does, though no gradient flows to them. */
+  brings?: readonly Node[];
+  /** Called before a backward pass that would reach this node changes anything. */
+  validate?: (reach: Reach) => void;
+  /** Called when any rule of a backward pass that reaches this node throws. */
+  onFailure?: (error: unknown) => void;
   /** Called once the last reference to the node is gone. */
   onRelease?: () => void;
 }
@@ -62,26 +68,24 @@ export const nextSequence = (): number => nodesMade;
  */
 export class Node {
   readonly sequence = nodesMade++;
-  readonly name: string;
-  readonly inputs: NodeOptions['inputs'];
   readonly outputs: readonly Output[];
-  readonly rule: NodeOptions['rule'];
-  readonly runsWithoutGradient: boolean;
+  /** The nodes that this one holds references to. */
+  readonly earlier: readonly Node[];
   saved: Saved = {};
   recomputation: Recomputation | undefined;
   /** Whether a backward pass has been through here, and so has freed what was saved. */
   spent = false;
   #references = 0;
-  readonly #onRelease: (() => void) | undefined;
 
-  constructor({ name, inputs, outputs, rule, runsWithoutGradient = false, onRelease }: NodeOptions) {
-    this.name = name;
-    this.inputs = inputs;
+  constructor(readonly definition: NodeOptions) {
+    const { inputs, outputs, brings = [] } = definition;
     this.outputs = outputs.map(({ shape, dtype, device }) => ({ node: this, shape, dtype, device }));
-    this.rule = rule;
-    this.runsWithoutGradient = runsWithoutGradient;
-    this.#onRelease = onRelease;
-    for (const input of inputs) input?.edge.node?.retain();
+    this.earlier = [...inputs.flatMap((input) => input?.edge.node ?? []), ...brings];
+    for (const node of this.earlier) node.retain();
+  }
+
+  get name(): string {
+    return this.definition.name;
   }
 
   save(tensors: Saved): void {
@@ -106,8 +110,8 @@ export class Node {
       node.#references -= 1;
       if (node.#references > 0) continue;
       node.spend();
-      node.#onRelease?.();
-      for (const input of node.inputs) if (input?.edge.node) pending.push(input.edge.node);
+      node.definition.onRelease?.();
+      pending.push(...node.earlier);
     }
   }
 }
@@ -116,10 +120,14 @@ export class Node {
 export class Reach {
   readonly nodes = new Set<Node>();
   readonly edges = new Set<Edge>();
+  /** The storages of the tensors that these nodes saved. */
+  readonly savedStorages = new Set<number>();
+  /** The sequence numbers of the nodes that will be recomputed. */
+  readonly recomputed: number[] = [];
 
-  addEdge(edge: Edge): void {
-    this.edges.add(edge);
-    if (edge.node) this.addNode(edge.node);
+  constructor(root?: Edge) {
+    if (root) this.edges.add(root);
+    if (root?.node) this.addNode(root.node);
   }
 
   addNode(root: Node): void {
@@ -127,11 +135,10 @@ export class Reach {
     for (let node = pending.pop(); node; node = pending.pop()) {
       if (this.nodes.has(node)) continue;
       this.nodes.add(node);
-      for (const input of node.inputs) {
-        if (!input) continue;
-        this.edges.add(input.edge);
-        if (input.edge.node) pending.push(input.edge.node);
-      }
+      pending.push(...node.earlier);
+      for (const input of node.definition.inputs) if (input) this.edges.add(input.edge);
+      for (const tensor of Object.values(node.saved)) if (tensor) this.savedStorages.add(tensor.storage);
+      if (node.recomputation) this.recomputed.push(node.sequence);
     }
   }
 }

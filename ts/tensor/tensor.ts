@@ -1,4 +1,11 @@
-import { type Description, type DeviceName, type DTypeName, type Handle, native, ShardlineError } from '../native/index.js';
+import {
+  type Description,
+  type DeviceName,
+  type DTypeName,
+  type Handle,
+  native,
+  ShardlineError,
+} from '../native/index.js';
 import type { Edge, Leaf } from './graph.js';
 import { Owned } from './ownership.js';
 
@@ -32,11 +39,15 @@ const HOST_ARRAYS = {
 export type HostArray = Float32Array | Float64Array | Int32Array | BigInt64Array | Uint8Array;
 
 export const hostType = (dtype: DType): DType => (dtype === 'bf16' || dtype === 'f16' ? 'f32' : dtype);
-export const bytesOf = (array: HostArray): Uint8Array => new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
+export const bytesOf = (array: HostArray): Uint8Array =>
+  new Uint8Array(array.buffer, array.byteOffset, array.byteLength);
 
 export function hostArray(dtype: DType, length: number): HostArray {
   if (!Object.hasOwn(HOST_ARRAYS, dtype)) {
-    throw new ShardlineError('dtype', `unknown data type "${dtype}"; use one of ${Object.keys(HOST_ARRAYS).join(', ')}`);
+    throw new ShardlineError(
+      'dtype',
+      `unknown data type "${dtype}"; use one of ${Object.keys(HOST_ARRAYS).join(', ')}`,
+    );
   }
   return new HOST_ARRAYS[dtype](length);
 }
@@ -107,7 +118,8 @@ export class Tensor extends Owned implements TensorSpec {
 
   /** Makes this a variable of its own, whose gradient `backward` reports. */
   requireGradient(): this {
-    if (!isFloat(this.dtype)) throw new ShardlineError('dtype', `the tensor ${this} cannot have a gradient; cast it to f32`);
+    if (!isFloat(this.dtype))
+      throw new ShardlineError('dtype', `the tensor ${this} cannot have a gradient; cast it to f32`);
     return this.track({ shape: this.shape, dtype: this.dtype, device: this.device });
   }
 
