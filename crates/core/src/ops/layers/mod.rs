@@ -1,3 +1,92 @@
 //! Fused ops that make one pass over their rows.
 
-pub trait LayerKernels {}
+mod activation;
+mod balancing;
+mod dispatch;
+mod embedding;
+mod norm;
+mod random;
+mod rotary;
+mod routing;
+
+pub use activation::*;
+pub use balancing::*;
+pub use dispatch::*;
+pub use embedding::*;
+pub use norm::*;
+pub use random::*;
+pub use rotary::*;
+pub use routing::*;
+
+use crate::{DType, Result, Tensor, check, error};
+
+pub trait LayerKernels:
+    ActivationKernels
+    + BalancingKernels
+    + DispatchKernels
+    + EmbeddingKernels
+    + NormKernels
+    + RandomKernels
+    + RotaryKernels
+    + RoutingKernels
+{
+}
+
+/// Where a backward kernel puts a gradient.
+#[derive(Clone, Debug)]
+pub struct Destination {
+    pub tensor: Tensor,
+    /// Whether to add to the tensor's content, which is otherwise unspecified and is replaced.
+    pub accumulate: bool,
+}
+
+impl Destination {
+    /// Adds to `existing`, or else writes a new tensor on the device of `near`.
+    pub fn new(existing: Option<Tensor>, near: &Tensor, shape: &[usize], dtype: DType) -> Result<Self> {
+        let accumulate = existing.is_some();
+        Ok(Self { tensor: existing.map_or_else(|| Tensor::empty(near.device(), shape, dtype), Ok)?, accumulate })
+    }
+
+    /// The gradient, unless it went into a tensor that the caller has already.
+    pub fn into_new(self) -> Option<Tensor> {
+        (!self.accumulate).then_some(self.tensor)
+    }
+}
+
+fn empty_like(tensor: &Tensor) -> Result<Tensor> {
+    Tensor::empty(tensor.device(), tensor.shape(), tensor.dtype())
+}
+
+/// Checks that `tensor` has the given shape and one of the given types, and is on the device of `first`.
+fn check_operand(
+    op: &str,
+    name: &str,
+    tensor: &Tensor,
+    first: &Tensor,
+    shape: &[usize],
+    types: &[DType],
+) -> Result<()> {
+    check::same_device(op, first, [tensor])?;
+    check::shape(op, name, tensor, shape)?;
+    check::dtype(op, name, tensor, types)
+}
+
+/// The size of the last dimension of a fused op's input.
+fn row_width(op: &str, name: &str, tensor: &Tensor) -> Result<usize> {
+    check::dtype(op, name, tensor, &DType::COMPUTE)?;
+    tensor.shape().last().copied().ok_or_else(|| error!(Shape, "{op}: {name} is a scalar, but must be [..., width]"))
+}
+
+/// The sizes of a fused op's input that must have `N` dimensions.
+fn input_dims<const N: usize>(op: &str, name: &str, tensor: &Tensor, meaning: &str) -> Result<[usize; N]> {
+    check::dtype(op, name, tensor, &DType::COMPUTE)?;
+    check::dims(op, name, tensor, meaning)
+}
+
+/// A host array whose length the caller chose.
+fn host_array<T: Clone + Default>(op: &str, len: usize) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| error!(OutOfMemory, "{op}: no host memory for {len} values"))?;
+    values.resize(len, T::default());
+    Ok(values)
+}
