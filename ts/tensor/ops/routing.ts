@@ -39,7 +39,11 @@ export function route(logits: Tensor, options: RouteOptions): Routing {
     inputs: [logits],
     forward: () => {
       const routed = native.route(settings, logits.handle, bias?.handle);
-      const output = [new Tensor(routed.experts), new Tensor(routed.weights), new Tensor(routed.probabilities)] as const;
+      const output = [
+        new Tensor(routed.experts),
+        new Tensor(routed.weights),
+        new Tensor(routed.probabilities),
+      ] as const;
       return { output, saved: { logits, experts: output[0] } };
     },
     backward: ({ grad, saved }) => [
@@ -74,7 +78,10 @@ export function dispatchRows(x: Tensor, { tokens, slots }: DispatchPlan): Tensor
   return withGradient({
     name: 'dispatchRows',
     inputs: [x],
-    forward: () => ({ output: new Tensor(native.dispatchRows(x.handle, tokens.handle, slots.handle)), saved: { slots } }),
+    forward: () => ({
+      output: new Tensor(native.dispatchRows(x.handle, tokens.handle, slots.handle)),
+      saved: { slots },
+    }),
     backward: ({ grad, saved }) => [new Tensor(native.combineRows(grad.handle, undefined, saved.slots.handle))],
   });
 }

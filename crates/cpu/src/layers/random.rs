@@ -4,15 +4,15 @@ use shardline_core::{Result, Tensor};
 
 use super::tiles::{TASK, TILE, row_pieces, run_with_buffers};
 use crate::buffer::read;
-use crate::random::fill_columns;
+use crate::random::{fill_columns, keep_factors};
 use crate::simd::{dispatch, produce_f32, read_f32};
 use crate::{Cpu, Isa};
 
-fn drop_columns(isa: Isa, dropout: Dropout, stream: Stream, mut column: u32, x: &[f32], out: &mut [f32]) {
+fn drop_columns(isa: Isa, dropout: Dropout, stream: Stream, first_column: u32, x: &[f32], out: &mut [f32]) {
+    keep_factors(isa, dropout, stream, first_column, out);
     dispatch!(isa, _V => {
         for (out, x) in out.iter_mut().zip(x) {
-            *out = x * dropout.factor(stream, column);
-            column = column.wrapping_add(1);
+            *out *= x;
         }
     })
 }
