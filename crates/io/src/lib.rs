@@ -1,1 +1,7 @@
 //! Reads and writes ranges of safetensors files, and runs tokenizers.
+
+mod ranges;
+mod tokenizer;
+
+pub use ranges::FileRange;
+pub use tokenizer::{Encoded, Tokenizer};

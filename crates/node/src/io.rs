@@ -1,1 +1,0 @@
-//! Weights files and tokenizers.

@@ -1,0 +1,4 @@
+//! Weights files and tokenizers.
+
+pub mod ranges;
+pub mod tokenizer;

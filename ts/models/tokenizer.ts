@@ -1,0 +1,168 @@
+import { join } from 'node:path';
+import { native, ShardlineError } from '../native/index.js';
+import { isFile, isRecord, readJsonObject, readText } from './files.js';
+
+/** The files that make up a tokenizer. A model has some of them, and an export copies those. */
+export const TOKENIZER_FILES: readonly string[] = [
+  'tokenizer.json',
+  'tokenizer_config.json',
+  'special_tokens_map.json',
+  'added_tokens.json',
+  'chat_template.jinja',
+  'chat_template.json',
+  'vocab.json',
+  'merges.txt',
+  'tokenizer.model',
+];
+
+const TOKEN_NAMES = ['bos_token', 'eos_token', 'unk_token', 'pad_token', 'sep_token', 'cls_token', 'mask_token'];
+
+export interface Encoding {
+  readonly ids: Int32Array;
+  /** Token i stands for `text.slice(starts[i], ends[i])`. Both are 0 for a token that the tokenizer adds. */
+  readonly starts: Int32Array;
+  readonly ends: Int32Array;
+}
+
+export interface EncodeOptions {
+  /** Whether the tokenizer adds its own special tokens, such as BOS. Default: true. */
+  readonly addSpecialTokens?: boolean;
+}
+
+export interface DecodeOptions {
+  /** Default: false. */
+  readonly skipSpecialTokens?: boolean;
+}
+
+/** Turns tokens into text as they come. */
+export interface DecodeStream {
+  /** The text that this token completes; empty while a character is unfinished. */
+  push(id: number): string;
+  /** Whatever is still held back. */
+  flush(): string;
+}
+
+function optionalJson(folder: string, name: string): Record<string, unknown> {
+  return isFile(join(folder, name)) ? readJsonObject(join(folder, name)) : {};
+}
+
+function findChatTemplate(folder: string, config: Record<string, unknown>): string | undefined {
+  const path = join(folder, 'chat_template.jinja');
+  // Python reads text files with universal newlines.
+  if (isFile(path)) return readText(path).replace(/\r\n?/g, '\n');
+  const given = config.chat_template ?? optionalJson(folder, 'chat_template.json').chat_template;
+  const template = Array.isArray(given)
+    ? given.filter(isRecord).find(({ name }) => name === 'default')?.template
+    : given;
+  return typeof template === 'string' && template !== '' ? template : undefined;
+}
+
+/** A Hugging Face tokenizer. */
+export class Tokenizer implements Disposable {
+  readonly #native: ReturnType<typeof native.parseTokenizer>;
+  /** `bos_token`, `eos_token` and the like, under the names by which chat templates know them. */
+  readonly namedTokens: Readonly<Record<string, string>>;
+  readonly bosId: number | undefined;
+  readonly eosId: number | undefined;
+  /** The Jinja source of the model's chat template. */
+  readonly chatTemplate: string | undefined;
+
+  private constructor(folder: string, path: string) {
+    const config = optionalJson(folder, 'tokenizer_config.json');
+    this.#native = native.parseTokenizer(readText(path), path);
+    this.namedTokens = this.#findNamedTokens(folder, config);
+    this.bosId = this.#idOf(this.namedTokens.bos_token);
+    this.eosId = this.#idOf(this.namedTokens.eos_token);
+    this.chatTemplate = findChatTemplate(folder, config);
+  }
+
+  /** Loads the tokenizer of a model folder. It never truncates or pads, whatever its file asks for. */
+  static load(folder: string): Tokenizer {
+    const path = join(folder, 'tokenizer.json');
+    if (isFile(path)) return new Tokenizer(folder, path);
+    const fix = ['tokenizer.model', 'vocab.json'].some((name) => isFile(join(folder, name)))
+      ? 'Convert its older tokenizer files by loading them with AutoTokenizer in transformers and calling save_pretrained'
+      : "Copy the model's tokenizer files there, or use data that has input_ids";
+    throw new ShardlineError('input', `${folder} has no tokenizer.json. ${fix}`);
+  }
+
+  get vocabularySize(): number {
+    return native.vocabularySize(this.#native);
+  }
+
+  /** The text of every token that marks structure rather than content. */
+  get specialTokens(): string[] {
+    return [...new Set([...native.specialTokens(this.#native), ...Object.values(this.namedTokens)])];
+  }
+
+  /** The token ids of one text. */
+  encode(text: string, { addSpecialTokens = true }: EncodeOptions = {}): Int32Array {
+    return native.encodeTexts(this.#native, [text], addSpecialTokens).ids;
+  }
+
+  /** Encodes many texts in parallel, with the place of each token in its text. */
+  encodeBatch(texts: readonly string[], { addSpecialTokens = true }: EncodeOptions = {}): Encoding[] {
+    const { counts, ids, starts, ends } = native.encodeTexts(this.#native, [...texts], addSpecialTokens);
+    let to = 0;
+    return Array.from(counts, (count) => {
+      const from = to;
+      to += count;
+      return { ids: ids.subarray(from, to), starts: starts.subarray(from, to), ends: ends.subarray(from, to) };
+    });
+  }
+
+  /** The text of some tokens. Ids beyond the vocabulary give none. */
+  decode(ids: Iterable<number>, { skipSpecialTokens = false }: DecodeOptions = {}): string {
+    return native.decodeTokens(this.#native, [...ids], skipSpecialTokens);
+  }
+
+  /** Decodes token by token, and never gives out part of a character. */
+  decodeStream(options: DecodeOptions = {}): DecodeStream {
+    // A token's text can depend on the one before it (a leading space, say), so those last shown stay as context.
+    let shown: number[] = [];
+    let held: number[] = [];
+    const take = (whole: (text: string) => boolean) => {
+      const text = this.decode([...shown, ...held], options).slice(this.decode(shown, options).length);
+      if (!whole(text)) return '';
+      [shown, held] = [held, []];
+      return text;
+    };
+    return {
+      push: (id) => {
+        held.push(id);
+        return take((text) => text !== '' && !text.endsWith('\uFFFD'));
+      },
+      flush: () => take(() => true),
+    };
+  }
+
+  /** Frees the tokenizer's memory now, rather than when it is collected. */
+  dispose(): void {
+    native.closeTokenizer(this.#native);
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  #idOf(token: string | undefined): number | undefined {
+    return token === undefined ? undefined : (native.idOfToken(this.#native, token) ?? undefined);
+  }
+
+  #findNamedTokens(folder: string, config: Record<string, unknown>): Record<string, string> {
+    const map = optionalJson(folder, 'special_tokens_map.json');
+    // As in transformers, the older file wins unless the config is new enough to list the added tokens.
+    const named = config.added_tokens_decoder ? { ...map, ...config } : { ...config, ...map };
+    const model = optionalJson(folder, 'config.json');
+    const entries = TOKEN_NAMES.map((name) => {
+      const given = named[name];
+      if (given !== undefined) return [name, isRecord(given) ? given.content : given];
+      // GPT-2's tokenizer files name no tokens at all.
+      const [id] = [model[`${name}_id`]].flat();
+      return [name, Number.isInteger(id) && Number(id) >= 0 && native.tokenOfId(this.#native, Number(id))];
+    });
+    return Object.fromEntries(entries.filter(([, token]) => typeof token === 'string' && token !== ''));
+  }
+}
+
+export { BYTE_TOKENIZER, writeByteTokenizer } from './byte-tokenizer.js';
