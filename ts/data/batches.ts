@@ -1,0 +1,173 @@
+// Batching knows nothing of ranks: every rank computes the same batches, and takes its share of their microbatches.
+import { createHash } from 'node:crypto';
+import { ShardlineError } from '../native/index.js';
+import type { Examples } from './examples.js';
+import { checkWhole } from './problems.js';
+
+/** Give either `batchSize` or `batchTokens`. */
+export interface BatchOptions {
+  /** Examples per step. */
+  readonly batchSize?: number;
+  /** As many whole examples as fit this many tokens; a longer one goes alone. */
+  readonly batchTokens?: number;
+  /** Whether each epoch has an order of its own. Default: true. */
+  readonly shuffle?: boolean;
+  /** Default: 0. */
+  readonly seed?: number;
+}
+
+/** One use of an example. */
+export interface BatchItem {
+  readonly index: number;
+  /** `epoch * examples.length + index`, which keys the example's dropout. */
+  readonly id: number;
+}
+
+/** Examples end to end. Example i is the tokens from `boundaries[i]` up to `boundaries[i + 1]`. */
+export interface PackedBatch {
+  readonly tokens: Int32Array;
+  readonly labels: Int32Array;
+  readonly boundaries: number[];
+  readonly exampleIds: number[];
+}
+
+type Lengths = Pick<Examples, 'length' | 'lengthOf'>;
+
+interface EpochPlan {
+  readonly epoch: number;
+  readonly order: Uint32Array;
+  /** Where in `order` each batch starts. */
+  readonly starts: number[];
+}
+
+/** Uniform numbers in [0, 1) from the sfc32 generator. Changing this changes the data order of every resumed run. */
+function randomStream(key: string): () => number {
+  const digest = createHash('sha256').update(key).digest();
+  let [a, b, c, count] = [digest.readInt32LE(0), digest.readInt32LE(4), digest.readInt32LE(8), 1];
+  return () => {
+    const result = (a + b + count++) | 0;
+    a = b ^ (b >>> 9);
+    b = (c + (c << 3)) | 0;
+    c = (((c << 21) | (c >>> 11)) + result) | 0;
+    return (result >>> 0) / 2 ** 32;
+  };
+}
+
+function shuffled(length: number, random: () => number): Uint32Array {
+  const order = new Uint32Array(length);
+  for (let next = 0; next < length; next++) {
+    const place = Math.floor(random() * (next + 1));
+    order[next] = order[place] ?? next;
+    order[place] = next;
+  }
+  return order;
+}
+
+/** Cuts a sequence into runs whose costs stay within `limit`, and says where each starts. A dearer item goes alone. */
+function runStarts<T>(items: Iterable<T>, costOf: (item: T) => number, limit: number): number[] {
+  const starts: number[] = [];
+  let [at, used] = [0, 0];
+  for (const item of items) {
+    const cost = costOf(item);
+    if (at === 0 || used + cost > limit) {
+      starts.push(at);
+      used = 0;
+    }
+    used += cost;
+    at++;
+  }
+  return starts;
+}
+
+/** The examples of every optimizer step. A step's batch depends on its number alone, so a run can resume anywhere. */
+export class Batches {
+  readonly #examples: Lengths;
+  readonly #limit: number;
+  readonly #countsTokens: boolean;
+  readonly #shuffleSeed: number | undefined;
+  /** The number of steps of each epoch planned so far. */
+  readonly #epochSteps: number[] = [];
+  #latest: EpochPlan | undefined;
+
+  constructor(examples: Lengths, { batchSize, batchTokens, shuffle = true, seed = 0 }: BatchOptions) {
+    if ((batchSize === undefined) === (batchTokens === undefined)) {
+      throw new ShardlineError('argument', 'give either batchSize or batchTokens, and not both');
+    }
+    if (examples.length === 0) throw new ShardlineError('argument', 'there are no examples to make batches of');
+    this.#examples = examples;
+    this.#countsTokens = batchTokens !== undefined;
+    this.#limit = checkWhole(this.#countsTokens ? 'batchTokens' : 'batchSize', batchTokens ?? batchSize, 1);
+    this.#shuffleSeed = shuffle ? seed : undefined;
+  }
+
+  /** The number of steps in the first `epochs` epochs. A fraction of an epoch is rounded up to whole steps. */
+  stepsIn(epochs: number): number {
+    if (!Number.isFinite(epochs) || epochs < 0) {
+      throw new ShardlineError('argument', `epochs is ${epochs}, but must be a number that is not negative`);
+    }
+    // 1.1 * 50 is 55.00000000000001, which must not become 56.
+    const roundUp = (steps: number) => Math.ceil(Number(steps.toPrecision(14)));
+    if (this.#epochsAreAlike) return roundUp(epochs * this.#stepsOf(0));
+    let steps = 0;
+    for (let epoch = 0; epoch < epochs; epoch++) steps += Math.min(1, epochs - epoch) * this.#stepsOf(epoch);
+    return roundUp(steps);
+  }
+
+  /** The batch of a step, counted from 0 and on through the epochs. An epoch's last batch may be short. */
+  batch(step: number): BatchItem[] {
+    checkWhole('step', step, 0);
+    let epoch = this.#epochsAreAlike ? Math.floor(step / this.#stepsOf(0)) : 0;
+    let within = step - epoch * this.#stepsOf(0);
+    while (within >= this.#stepsOf(epoch)) within -= this.#stepsOf(epoch++);
+    const { order, starts } = this.#plan(epoch);
+    const indices = order.subarray(starts[within], starts[within + 1]);
+    return Array.from(indices, (index) => ({ index, id: epoch * order.length + index }));
+  }
+
+  /** How many batches of a token budget an epoch has depends on its order. */
+  get #epochsAreAlike(): boolean {
+    return !this.#countsTokens || this.#shuffleSeed === undefined;
+  }
+
+  #stepsOf(epoch: number): number {
+    const like = this.#epochsAreAlike ? 0 : epoch;
+    this.#epochSteps[like] ??= this.#plan(like).starts.length;
+    return this.#epochSteps[like];
+  }
+
+  #plan(epoch: number): EpochPlan {
+    if (this.#latest?.epoch === epoch) return this.#latest;
+    const { length } = this.#examples;
+    const order =
+      this.#shuffleSeed === undefined
+        ? new Uint32Array(length).map((_, index) => index)
+        : shuffled(length, randomStream(`shuffle ${this.#shuffleSeed} ${epoch}`));
+    const starts = runStarts(order, (index) => (this.#countsTokens ? this.#examples.lengthOf(index) : 1), this.#limit);
+    this.#latest = { epoch, order, starts };
+    return this.#latest;
+  }
+}
+
+/** Cuts a batch, in order, into microbatches of at most `maxTokens` tokens. A longer example goes alone. */
+export function cutMicrobatches(items: readonly BatchItem[], examples: Lengths, maxTokens: number): BatchItem[][] {
+  if (maxTokens !== Number.POSITIVE_INFINITY) checkWhole('maxTokens', maxTokens, 1);
+  const starts = runStarts(items, ({ index }) => examples.lengthOf(index), maxTokens);
+  return starts.map((start, at) => items.slice(start, starts[at + 1]));
+}
+
+/** Puts examples end to end, without padding. No items give no tokens, and the boundaries `[0]`. */
+export function pack(items: readonly BatchItem[], examples: Examples): PackedBatch {
+  let total = 0;
+  const boundaries = [0];
+  for (const { index } of items) {
+    total += examples.lengthOf(index);
+    boundaries.push(total);
+  }
+  const [tokens, labels] = [new Int32Array(total), new Int32Array(total)];
+  for (const [at, { index }] of items.entries()) {
+    const example = examples.get(index);
+    tokens.set(example.tokens, boundaries[at]);
+    labels.set(example.labels, boundaries[at]);
+  }
+  return { tokens, labels, boundaries, exampleIds: items.map(({ id }) => id) };
+}

@@ -1,0 +1,34 @@
+import { ShardlineError } from '../native/index.js';
+
+/** Where a row starts. Lines count from 1. */
+export interface Place {
+  readonly file: string;
+  readonly line: number;
+}
+
+/** Something wrong with the user's data. `atPlace` adds the file and line. */
+export const badInput = (cause: string): ShardlineError => new ShardlineError('input', cause);
+
+export const badRow = ({ file, line }: Place, cause: string): ShardlineError =>
+  badInput(`${file}, line ${line}: ${cause}`);
+
+/** Runs the work on one row, and names the row in what it refuses. */
+export function atPlace<T>(place: Place, body: () => T): T {
+  try {
+    return body();
+  } catch (error) {
+    throw error instanceof ShardlineError && error.code === 'input' ? badRow(place, error.message) : error;
+  }
+}
+
+/** A value from the data, short enough for a message. */
+export function quoted(value: unknown): string {
+  if (typeof value === 'object' && value !== null) return Array.isArray(value) ? 'a list' : 'an object';
+  const text = JSON.stringify(value) ?? 'missing';
+  return text.length > 60 ? `${text.slice(0, 60)}…` : text;
+}
+
+export function checkWhole(name: string, value: number | undefined, least: number): number {
+  if (value !== undefined && Number.isSafeInteger(value) && value >= least) return value;
+  throw new ShardlineError('argument', `${name} is ${value}, but must be a whole number of at least ${least}`);
+}
