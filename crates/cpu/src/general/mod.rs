@@ -1,8 +1,14 @@
 //! Kernels of the general ops.
 
+mod elementwise;
 mod indexing;
 mod number;
+mod reduce;
+mod shape;
+mod softmax;
 mod storage;
+mod strided;
 mod tiles;
+mod unary;
 
 impl shardline_core::ops::general::GeneralKernels for crate::Cpu {}

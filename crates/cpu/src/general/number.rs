@@ -1,5 +1,7 @@
 //! The three types that general kernels compute in, and conversions between those and the seven stored types.
 
+use std::ops::{Add, Div, Mul, Sub};
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardline_core::{DType, Element};
 
@@ -15,11 +17,31 @@ pub trait Number: Element + PartialOrd {
     fn to<T: Number>(self) -> T;
     fn to_i32(self) -> i32;
     fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
+    fn over(self, other: Self) -> Self;
+    fn power(self, exponent: Self) -> Self;
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// NaN if either is.
+    #[inline(always)]
+    fn greater(self, other: Self) -> Self {
+        if (self > other) | self.is_nan() { self } else { other }
+    }
+
+    /// NaN if either is.
+    #[inline(always)]
+    fn lesser(self, other: Self) -> Self {
+        if (self < other) | self.is_nan() { self } else { other }
+    }
 }
 
 macro_rules! number {
-    ($type:ty, $from_self:ident, $plus:path, $times:path) => {
+    ($type:ty, $from_self:ident, $($method:ident = $function:path),+) => {
         #[allow(clippy::unnecessary_cast)]
         impl Number for $type {
             inlined! {
@@ -28,8 +50,7 @@ macro_rules! number {
                 fn from_i64(value: i64) -> Self { value as Self }
                 fn to<T: Number>(self) -> T { T::$from_self(self) }
                 fn to_i32(self) -> i32 { self as i32 }
-                fn plus(self, other: Self) -> Self { $plus(self, other) }
-                fn times(self, other: Self) -> Self { $times(self, other) }
+                $(fn $method(self, other: Self) -> Self { $function(self, other) })+
             }
         }
     };
@@ -39,9 +60,27 @@ macro_rules! inlined {
     ($($method:item)+) => { $(#[inline(always)] $method)+ };
 }
 
-number!(f32, from_f32, std::ops::Add::add, std::ops::Mul::mul);
-number!(f64, from_f64, std::ops::Add::add, std::ops::Mul::mul);
-number!(i64, from_i64, i64::wrapping_add, i64::wrapping_mul);
+number!(f32, from_f32, plus = Add::add, minus = Sub::sub, times = Mul::mul, over = Div::div, power = f32::powf);
+number!(f64, from_f64, plus = Add::add, minus = Sub::sub, times = Mul::mul, over = Div::div, power = f64::powf);
+number! {
+    i64, from_i64,
+    plus = i64::wrapping_add, minus = i64::wrapping_sub, times = i64::wrapping_mul, over = quotient, power = whole_power
+}
+
+fn quotient(dividend: i64, divisor: i64) -> i64 {
+    if divisor == 0 { 0 } else { dividend.wrapping_div(divisor) }
+}
+
+/// A negative exponent gives a fraction, which rounds to zero, unless the base is 1 or -1.
+fn whole_power(base: i64, exponent: i64) -> i64 {
+    if exponent < 0 && base.unsigned_abs() != 1 {
+        return 0;
+    }
+    let bits = exponent.unsigned_abs();
+    (0..u64::BITS - bits.leading_zeros())
+        .rev()
+        .fold(1, |power: i64, bit| power.wrapping_mul(power).wrapping_mul(if bits >> bit & 1 == 1 { base } else { 1 }))
+}
 
 /// `with_number!(dtype, N => kernel::<N>())` evaluates the expression with `N` as the type that `dtype` computes in.
 macro_rules! with_number {
@@ -70,6 +109,39 @@ macro_rules! with_float {
     };
 }
 pub(super) use with_float;
+
+/// `with_word!(dtype, W => kernel::<W>())` evaluates the expression with `W` as an integer of the size of `dtype`.
+macro_rules! with_word {
+    ($dtype:expr, $word:ident => $body:expr) => {
+        match $dtype.size() {
+            1 => {
+                type $word = u8;
+                $body
+            }
+            2 => {
+                type $word = u16;
+                $body
+            }
+            4 => {
+                type $word = u32;
+                $body
+            }
+            _ => {
+                type $word = u64;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_word;
+
+/// `target[i] = function(a[i], b[i])`.
+#[inline(always)]
+pub fn map_pairs<A: Copy, B>(a: &[A], b: &[A], target: &mut [B], function: impl Fn(A, A) -> B) {
+    for ((target, &a), &b) in target.iter_mut().zip(a).zip(b) {
+        *target = function(a, b);
+    }
+}
 
 /// `target[i] = function(source[i])`.
 #[inline(always)]

@@ -19,6 +19,14 @@ pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<us
     range.clone().step_by(size).map(move |start| start..range.end.min(start + size))
 }
 
+/// Cuts a range of a matrix's elements at the ends of its rows, into `(row, columns, places in the range)`.
+pub fn row_runs(range: Range<usize>, width: usize) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> {
+    (range.start / width..range.end.div_ceil(width)).map(move |row| {
+        let (start, end) = (range.start.max(row * width), range.end.min((row + 1) * width));
+        (row, start - row * width..end - row * width, start - range.start..end - range.start)
+    })
+}
+
 fn byte_range(tensor: &Tensor, range: &Range<usize>) -> Range<usize> {
     range.start * tensor.dtype().size()..range.end * tensor.dtype().size()
 }
@@ -28,7 +36,7 @@ pub struct Reader<'a, N> {
     isa: Isa,
     tensor: &'a Tensor,
     stored: &'a [u8],
-    buffer: [N; TILE],
+    pub buffer: [N; TILE],
 }
 
 impl<'a, N: Number> Reader<'a, N> {
@@ -57,7 +65,7 @@ pub struct Writer<'a, N> {
 }
 
 impl<N: Number> Writer<'_, N> {
-    /// Has `fill` set a tile, which lies in this writer's range. With `keep`, it starts from the tensor's values.
+    /// With `keep`, `fill` starts from the tensor's values.
     fn visit(&mut self, tile: Range<usize>, keep: bool, fill: impl FnOnce(&mut [N])) {
         let (dtype, first) = (self.tensor.dtype(), self.range.start);
         let stored = &mut self.stored[byte_range(self.tensor, &(tile.start - first..tile.end - first))];
@@ -72,10 +80,15 @@ impl<N: Number> Writer<'_, N> {
         }
     }
 
+    /// Has `fill` set a tile, which lies in this writer's range.
+    pub fn write(&mut self, tile: Range<usize>, fill: impl FnOnce(&mut [N])) {
+        self.visit(tile, false, fill);
+    }
+
     /// Has `fill` set each tile of the range.
     pub fn write_all(&mut self, mut fill: impl FnMut(Range<usize>, &mut [N])) {
         for tile in pieces(self.range.clone(), TILE) {
-            self.visit(tile.clone(), false, |values| fill(tile, values));
+            self.write(tile.clone(), |values| fill(tile, values));
         }
     }
 

@@ -1,3 +1,5 @@
 //! Bindings of [`shardline_core::ops::general`].
 
+pub mod arrange;
+pub mod compute;
 pub mod storage;

@@ -1,0 +1,120 @@
+//! Ops that compute each element from the elements at the same place, after broadcasting.
+
+use super::layout::{NUMBERS, Strided, broadcast_shape, check_same_dtype, computed_as};
+use super::storage::{check_number, full};
+use crate::{DType, DeviceRef, Result, Tensor, check, error};
+
+named_ops! {
+    Unary {
+        Neg "neg", Abs "abs", Square "square", Sign "sign", Relu "relu", Exp "exp", Log "log", Sqrt "sqrt",
+        Rsqrt "rsqrt", Tanh "tanh", Sigmoid "sigmoid", LogSigmoid "logSigmoid", Softplus "softplus", Sin "sin",
+        Cos "cos", Not "logicalNot",
+    }
+}
+
+named_ops! {
+    /// Integers wrap on overflow. Their division rounds toward zero, and gives zero for a divisor of zero.
+    Binary {
+        Add "add", Sub "sub", Mul "mul", Div "div", Pow "pow", Maximum "maximum", Minimum "minimum",
+        Eq "eq", Ne "ne", Lt "lt", Le "le", Gt "gt", Ge "ge", And "logicalAnd", Or "logicalOr",
+    }
+}
+
+pub enum Operand {
+    Tensor(Tensor),
+    Number(f64),
+}
+
+/// Operands have the same type, except that a half type may meet f32 and an integer type i64.
+pub trait ElementwiseKernels {
+    fn unary(&self, op: Unary, x: &Tensor, out: &Tensor) -> Result<()>;
+    fn binary(&self, op: Binary, a: &Strided, b: &Strided, out: &Tensor) -> Result<()>;
+    fn select(&self, condition: &Strided, a: &Strided, b: &Strided, out: &Tensor) -> Result<()>;
+}
+
+pub fn unary(op: Unary, x: &Tensor) -> Result<Tensor> {
+    let allowed: &[DType] = match op {
+        Unary::Neg | Unary::Abs | Unary::Square | Unary::Sign | Unary::Relu => &NUMBERS,
+        Unary::Not => &[DType::Bool],
+        _ => &DType::FLOATS,
+    };
+    check::dtype(op.name(), "x", x, allowed)?;
+    let out = Tensor::empty(x.device(), x.shape(), x.dtype())?;
+    x.device().unary(op, x, &out)?;
+    Ok(out)
+}
+
+impl Operand {
+    fn tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Tensor(tensor) => Some(tensor),
+            Self::Number(_) => None,
+        }
+    }
+
+    /// A number, which must suit `dtype`, is stored as `stored`.
+    fn strided(&self, op: &str, device: DeviceRef, shape: &[usize], dtype: DType, stored: DType) -> Result<Strided> {
+        Ok(match self {
+            Self::Tensor(tensor) => Strided::broadcast(tensor, shape),
+            Self::Number(value) => {
+                check_number(op, *value, dtype)?;
+                Strided::broadcast(&full(device, &[], *value, stored)?, shape)
+            }
+        })
+    }
+}
+
+/// An operand that is a tensor, whose type the other one shares.
+fn typed_operand<'a>(op: &str, a: &'a Operand, b: &'a Operand) -> Result<Option<&'a Tensor>> {
+    if let (Some(a), Some(b)) = (a.tensor(), b.tensor()) {
+        check_same_dtype(op, a, b)?;
+    }
+    Ok(a.tensor().or(b.tensor()))
+}
+
+fn common_shape(op: &str, first: &Tensor, a: &Operand, b: &Operand) -> Result<Vec<usize>> {
+    let mut shape = first.shape().to_vec();
+    for tensor in [a, b].into_iter().filter_map(Operand::tensor) {
+        check::same_device(op, first, [tensor])?;
+        let other = tensor.shape();
+        shape = broadcast_shape(&shape, other).ok_or_else(|| {
+            error!(
+                Shape,
+                "{op}: shapes {shape:?} and {other:?} do not broadcast; from the right, sizes must be equal or 1"
+            )
+        })?;
+    }
+    Ok(shape)
+}
+
+pub fn binary(op: Binary, a: &Operand, b: &Operand) -> Result<Tensor> {
+    use Binary::{And, Eq, Ge, Gt, Le, Lt, Ne, Or};
+    let name = op.name();
+    let x = typed_operand(name, a, b)?.ok_or_else(|| error!(Argument, "{name}: one operand must be a tensor"))?;
+    // Arithmetic uses a number unrounded by a half type. Comparisons round it, so that `full(v)` equals `v`.
+    let (allowed, number_type, out_type): (&[DType], _, _) = match op {
+        Eq | Ne | Lt | Le | Gt | Ge => (&DType::ALL, x.dtype(), DType::Bool),
+        And | Or => (&[DType::Bool], DType::Bool, DType::Bool),
+        _ => (&NUMBERS, computed_as(x.dtype()), x.dtype()),
+    };
+    check::dtype(name, "an operand", x, allowed)?;
+    if op == Binary::Pow && matches!(b, Operand::Number(2.0)) {
+        return unary(Unary::Square, x);
+    }
+    let (device, shape) = (x.device(), common_shape(name, x, a, b)?);
+    let [a, b] = [a, b].map(|operand| operand.strided(name, device, &shape, x.dtype(), number_type));
+    let out = Tensor::empty(device, &shape, out_type)?;
+    device.binary(op, &a?, &b?, &out)?;
+    Ok(out)
+}
+
+/// `a` where the condition holds, and `b` elsewhere. Two numbers give f32.
+pub fn select(condition: &Tensor, a: &Operand, b: &Operand) -> Result<Tensor> {
+    check::dtype("where", "the condition", condition, &[DType::Bool])?;
+    let dtype = typed_operand("where", a, b)?.map_or(DType::F32, Tensor::dtype);
+    let (device, shape) = (condition.device(), common_shape("where", condition, a, b)?);
+    let [a, b] = [a, b].map(|operand| operand.strided("where", device, &shape, dtype, dtype));
+    let out = Tensor::empty(device, &shape, dtype)?;
+    device.select(&Strided::broadcast(condition, &shape), &a?, &b?, &out)?;
+    Ok(out)
+}
