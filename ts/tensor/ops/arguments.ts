@@ -1,0 +1,16 @@
+import { type Handle, ShardlineError } from '../../native/index.js';
+import { Tensor } from '../tensor.js';
+
+/** JavaScript callers can pass anything, so ops check before they read a tensor's fields. */
+export function handleOf(op: string, x: Tensor): Handle {
+  if (x instanceof Tensor) return x.handle;
+  throw new ShardlineError('argument', `${op}: expected a tensor, but got ${typeof x}; make one with tensor()`);
+}
+
+/** Counts a negative `dim` from the end. `added` is how many more dimensions the result has than `x`. */
+export function resolveDim(op: string, x: Tensor, dim: number, added = 0): number {
+  handleOf(op, x);
+  const count = x.shape.length + added;
+  if (Number.isInteger(dim) && dim >= -count && dim < count) return dim < 0 ? dim + count : dim;
+  throw new ShardlineError('shape', `${op}: the tensor ${x} has no dimension ${dim}`);
+}

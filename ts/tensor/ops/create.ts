@@ -1,0 +1,47 @@
+import { native } from '../../native/index.js';
+import { withGradient } from '../function.js';
+import { type Device, type DType, type Shape, Tensor } from '../tensor.js';
+import { handleOf } from './arguments.js';
+
+/** A tensor serves as options too, to make another of its type on its device. */
+export interface CreateOptions {
+  readonly dtype?: DType;
+  readonly device?: Device;
+}
+
+/** A tensor of one value, by default f32. */
+export function full(shape: Shape, value: number, { dtype = 'f32', device = 'cpu' }: CreateOptions = {}): Tensor {
+  return new Tensor(native.full(shape as number[], value, dtype, device));
+}
+
+/** A tensor of zeros, by default f32. */
+export const zeros = (shape: Shape, options?: CreateOptions): Tensor => full(shape, 0, options);
+
+/** A tensor of ones, by default f32. */
+export const ones = (shape: Shape, options?: CreateOptions): Tensor => full(shape, 1, options);
+
+export interface RangeOptions extends CreateOptions {
+  readonly step?: number;
+}
+
+/** The numbers from `start` up to, and not including, `end`. By default they are i32 if all are whole, or else f32. */
+export function arange(start: number, end: number, { step = 1, dtype, device = 'cpu' }: RangeOptions = {}): Tensor {
+  const natural = Number.isInteger(start) && Number.isInteger(step) ? 'i32' : 'f32';
+  return new Tensor(native.arange(start, end, step, dtype ?? natural, device));
+}
+
+/**
+ * Converts to another type; for the same type, nothing is copied. Floats round to the nearest float, but toward zero to
+ * an integer, within the range of its type and with NaN as zero.
+ */
+export function cast(x: Tensor, dtype: DType): Tensor {
+  const handle = handleOf('cast', x);
+  if (x.dtype === dtype) return x.reshape(x.shape);
+  return withGradient({
+    name: 'cast',
+    inputs: [x],
+    forward: () => ({ output: new Tensor(native.cast(handle, dtype)) }),
+    // The backward pass converts a gradient to the type that it is kept in.
+    backward: ({ grad }) => [grad],
+  });
+}
