@@ -1,1 +1,35 @@
-impl shardline_core::ops::products::ProductKernels for crate::Cpu {}
+//! Matrix products, and the fused ops built on them.
+
+mod attention;
+mod batch;
+mod blocked;
+mod cross_entropy;
+mod matrix;
+mod pack;
+mod thin;
+mod tile;
+mod transpose;
+
+use shardline_core::ops::products::{Attention, AttentionGradients, Batch, LogitRows, ProductKernels};
+use shardline_core::{Result, Tensor};
+
+use crate::Cpu;
+
+impl ProductKernels for Cpu {
+    fn multiply(&self, batch: &Batch) -> Result<()> {
+        batch::multiply(self, batch)
+    }
+
+    fn attention(&self, attention: &Attention, out: &Tensor, log_sums: &Tensor) -> Result<()> {
+        attention::forward(self, attention, out, log_sums)
+    }
+
+    fn attention_backward(&self, attention: &Attention, gradients: &AttentionGradients) -> Result<()> {
+        attention::backward(self, attention, gradients)
+    }
+
+    fn cross_entropy(&self, rows: &LogitRows) -> Result<()> {
+        cross_entropy::cross_entropy(self, rows);
+        Ok(())
+    }
+}

@@ -1,1 +1,5 @@
 //! Bindings of [`shardline_core::ops::products`].
+
+mod attention;
+mod cross_entropy;
+mod matmul;

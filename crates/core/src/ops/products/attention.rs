@@ -1,0 +1,115 @@
+//! Causal attention over packed documents of any lengths.
+
+use super::batch::check_same_floats;
+use crate::random::Dropout;
+use crate::{DType, DeviceRef, Result, Tensor, check, ensure};
+
+const OP: &str = "attention";
+
+pub struct Attention<'a> {
+    /// `[tokens, heads, size]`.
+    pub q: &'a Tensor,
+    /// `[keys, key-value heads, size]`, as is `v`.
+    pub k: &'a Tensor,
+    pub v: &'a Tensor,
+    /// Where each document's queries start, and then their number.
+    pub boundaries: &'a [usize],
+    /// The same for the keys. A document's queries are its last positions.
+    pub key_boundaries: &'a [usize],
+    pub scale: f32,
+    /// How many positions a query sees, counting its own.
+    pub window: usize,
+    pub dropout: Option<AttentionDropout<'a>>,
+}
+
+/// A probability's mask comes from its query's row key, with the head as sub-stream and the key's position as column.
+pub struct AttentionDropout<'a> {
+    pub rate: Dropout,
+    pub key: u64,
+    /// i64 `[tokens]`.
+    pub row_keys: &'a Tensor,
+}
+
+/// What the backward kernel reads besides the [`Attention`], and the three gradients that it writes.
+pub struct AttentionGradients<'a> {
+    pub out: &'a Tensor,
+    pub log_sums: &'a Tensor,
+    pub dout: &'a Tensor,
+    pub dq: &'a Tensor,
+    pub dk: &'a Tensor,
+    pub dv: &'a Tensor,
+}
+
+fn check_boundaries(name: &str, boundaries: &[usize], tensor: &Tensor) -> Result<()> {
+    let rows = tensor.shape()[0];
+    let spans = boundaries.first() == Some(&0) && boundaries.last() == Some(&rows);
+    ensure!(spans, Argument, "{OP}: {name} must start at 0 and end at {rows}, the rows of {tensor:?}");
+    for pair in boundaries.windows(2) {
+        ensure!(pair[0] <= pair[1], Argument, "{OP}: {name} must not decrease, but {} follows {}", pair[1], pair[0]);
+    }
+    Ok(())
+}
+
+impl Attention<'_> {
+    fn check(&self) -> Result<DeviceRef> {
+        let Self { q, k, v, scale, .. } = *self;
+        let [tokens, heads, size] = check::dims(OP, "q", q, "[tokens, heads, size]")?;
+        let [_, key_heads, key_size] = check::dims(OP, "k", k, "[keys, key-value heads, size]")?;
+        check::shape(OP, "v", v, k.shape())?;
+        check::dtype(OP, "q", q, &DType::COMPUTE)?;
+        check_same_floats(OP, ("q", q), &[("k", k), ("v", v)])?;
+        ensure!(size == key_size && size > 0, Shape, "{OP}: q {q:?} and k {k:?} must have one head size, above 0");
+        let grouped = heads > 0 && heads.is_multiple_of(key_heads);
+        ensure!(grouped, Shape, "{OP}: the heads of q {q:?} must be a positive multiple of those of k {k:?}");
+        ensure!(scale.is_finite(), Argument, "{OP}: scale is {scale}, but must be finite");
+        ensure!(self.window > 0, Argument, "{OP}: window is 0, but must be at least 1, as a query sees itself");
+        self.check_documents()?;
+        let row_keys = self.dropout.as_ref().map(|dropout| dropout.row_keys);
+        if let Some(row_keys) = row_keys {
+            check::dtype(OP, "rowKeys", row_keys, &[DType::I64])?;
+            check::shape(OP, "rowKeys", row_keys, &[tokens])?;
+        }
+        check::same_device(OP, q, [k, v].into_iter().chain(row_keys))
+    }
+
+    fn check_documents(&self) -> Result<()> {
+        check_boundaries("boundaries", self.boundaries, self.q)?;
+        check_boundaries("keyBoundaries (by default, boundaries)", self.key_boundaries, self.k)?;
+        let (given, expected) = (self.key_boundaries.len(), self.boundaries.len());
+        ensure!(given == expected, Argument, "{OP}: keyBoundaries has {given} entries, but boundaries has {expected}");
+        for (document, (queries, keys)) in self.boundaries.windows(2).zip(self.key_boundaries.windows(2)).enumerate() {
+            let (queries, keys) = (queries[1] - queries[0], keys[1] - keys[0]);
+            ensure!(queries <= keys, Argument, "{OP}: document {document} has {queries} queries but only {keys} keys");
+        }
+        Ok(())
+    }
+
+    /// Returns the output, and the `log_sums` that [`Self::backward`] needs.
+    pub fn forward(&self) -> Result<[Tensor; 2]> {
+        let device = self.check()?;
+        let out = Tensor::empty(device, self.q.shape(), self.q.dtype())?;
+        let log_sums = Tensor::empty(device, &self.q.shape()[..2], DType::F32)?;
+        if !out.is_empty() {
+            device.attention(self, &out, &log_sums)?;
+        }
+        Ok([out, log_sums])
+    }
+
+    /// Returns the gradients of `q`, `k` and `v`.
+    pub fn backward(&self, out: &Tensor, log_sums: &Tensor, dout: &Tensor) -> Result<[Tensor; 3]> {
+        let device = self.check()?;
+        check::same_device(OP, self.q, [out, log_sums, dout])?;
+        for (name, tensor) in [("the output", out), ("the output's gradient", dout)] {
+            check::shape(OP, name, tensor, self.q.shape())?;
+            check::dtype(OP, name, tensor, &[self.q.dtype()])?;
+        }
+        check::shape(OP, "logSums", log_sums, &self.q.shape()[..2])?;
+        check::dtype(OP, "logSums", log_sums, &[DType::F32])?;
+        let like = |tensor: &Tensor| Tensor::empty(device, tensor.shape(), tensor.dtype());
+        let [dq, dk, dv] = [like(self.q)?, like(self.k)?, like(self.v)?];
+        if !dk.is_empty() {
+            device.attention_backward(self, &AttentionGradients { out, log_sums, dout, dq: &dq, dk: &dk, dv: &dv })?;
+        }
+        Ok([dq, dk, dv])
+    }
+}

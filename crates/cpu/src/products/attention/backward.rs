@@ -1,0 +1,170 @@
+//! Attention's gradients, from scores that are computed again tile by tile.
+//!
+//! Every block of queries adds to the gradients of the keys and values that it sees. So that a single document can use
+//! several threads, its blocks are dealt to a few shares. Each share has its own sums, and those are added in order at
+//! the end. The number of shares depends only on the document's shape.
+
+use std::ops::Range;
+
+use shardline_core::Result;
+use shardline_core::ops::products::{Attention, AttentionGradients};
+
+use super::block::{Block, Document, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, carve, documents};
+use crate::buffer::{Output, read};
+use crate::products::matrix::Matrix;
+use crate::products::pack::Layout;
+use crate::products::tile::{Base, Target, multiply_packed};
+use crate::simd::{Math, Vector, dispatch, read_f32, write_f32};
+use crate::{Cpu, Isa};
+
+/// A long document is cut into at least this many tasks, counting each key-value head's.
+const TASKS_PER_DOCUMENT: usize = 16;
+const MIN_BLOCKS_PER_SHARE: usize = 4;
+
+fn shares(document: &Document, sizes: Sizes) -> usize {
+    let affordable = 1 << (document.blocks / MIN_BLOCKS_PER_SHARE).max(1).ilog2();
+    TASKS_PER_DOCUMENT.div_ceil(sizes.key_heads).next_power_of_two().min(affordable)
+}
+
+fn buffers(Sizes { size, padded, .. }: Sizes) -> [usize; 10] {
+    let (rows, columns, converted) = (QUERIES * padded, size * QUERIES, KEYS * padded);
+    [rows, rows, columns, columns, columns, converted, converted, TILE, TILE, 2 * TILE]
+}
+
+pub fn backward(cpu: &Cpu, attention: &Attention, gradients: &AttentionGradients) -> Result<()> {
+    let (isa, pool, sizes, documents) = (cpu.isa(), cpu.pool(), Sizes::of(attention), documents(attention));
+    let Sizes { key_heads, size, padded, .. } = sizes;
+    let tasks_of = |document: &Document| key_heads * shares(document, sizes);
+    let tasks = Runs::new(documents.iter().map(tasks_of));
+    // Each task has sums [keys, 2, padded]: a key's gradient, then its value's.
+    let regions = Runs::new(documents.iter().map(|document| tasks_of(document) * document.keys.len() * 2 * padded));
+    let sums_at = |document: usize, task: usize, keys: Range<usize>| {
+        let start = regions.start(document) + task * documents[document].keys.len() * 2 * padded;
+        start + keys.start * 2 * padded..start + keys.end * 2 * padded
+    };
+    let each: usize = buffers(sizes).iter().sum();
+    let (mut memory, mut sums) = (cpu.scratch(each * pool.threads())?, cpu.scratch::<f32>(regions.total())?);
+    let (memory, sums) = (Output::from_slice(&mut memory), Output::from_slice(&mut sums));
+
+    pool.run(tasks.total(), |task, worker| {
+        let (number, task) = tasks.find(task);
+        let (document, shares) = (&documents[number], shares(&documents[number], sizes));
+        // SAFETY: each worker has its own memory, each task its own sums, and each block its own rows.
+        unsafe {
+            let memory = memory.slice(worker * each..(worker + 1) * each);
+            let sums = sums.slice(sums_at(number, task, 0..document.keys.len()));
+            sums.fill(0.0);
+            for index in (task % shares..document.blocks).step_by(shares) {
+                let block = Block::new(isa, attention, document, task / shares, index);
+                differentiate(isa, attention, gradients, &block, memory, sums);
+            }
+        }
+    });
+
+    let tiles = Runs::new(documents.iter().map(|document| document.keys.len().div_ceil(KEYS)));
+    pool.run(tiles.total() * key_heads, |task, _| {
+        let ((number, tile), key_head) = (tiles.find(task / key_heads), task % key_heads);
+        let (document, shares) = (&documents[number], shares(&documents[number], sizes));
+        let keys = tile * KEYS..document.keys.len().min((tile + 1) * KEYS);
+        // SAFETY: each task has its own keys of one head, in the sums and in the gradients.
+        unsafe {
+            let share = |share: usize| sums.slice(sums_at(number, key_head * shares + share, keys.clone()));
+            let total = share(0);
+            (1..shares).for_each(|other| total.iter_mut().zip(share(other)).for_each(|(sum, term)| *sum += *term));
+            for (key, both) in keys.clone().zip(total.chunks_exact(2 * padded)) {
+                let start = ((document.keys.start + key) * key_heads + key_head) * size;
+                write_f32(isa, gradients.dk, start, &both[..size]);
+                write_f32(isa, gradients.dv, start, &both[padded..][..size]);
+            }
+        }
+    });
+    Ok(())
+}
+
+/// Writes the block's rows of `dq`, and adds its terms to `sums`.
+///
+/// # Safety
+/// Nothing else uses those rows during the call.
+unsafe fn differentiate(
+    isa: Isa,
+    attention: &Attention,
+    gradients: &AttentionGradients,
+    block: &Block,
+    memory: &mut [f32],
+    sums: &mut [f32],
+) {
+    let sizes @ Sizes { size, padded, .. } = Sizes::of(attention);
+    let [q_rows, dout_rows, q_columns, dout_columns, dq, k_buffer, v_buffer, weights, dscores, dropout] =
+        carve(memory, buffers(sizes));
+    block.gather(attention.q, attention.scale, q_rows, q_columns);
+    block.gather(gradients.dout, 1.0, dout_rows, dout_columns);
+    let mut softmax = SoftmaxGradient { log_sums: [0.0; QUERIES], means: [0.0; QUERIES] };
+    for (query, (&row, dout)) in block.rows().iter().zip(dout_rows.chunks_exact(padded)).enumerate() {
+        let out = read_f32(isa, gradients.out, row * size..(row + 1) * size, v_buffer);
+        softmax.means[query] = dispatch!(isa, V => dot::<V>(out, dout));
+        softmax.log_sums[query] = read(gradients.log_sums)[row];
+    }
+    let mut base = Base::Zero;
+    for keys in block.key_tiles() {
+        let k = block.key_rows(attention.k, &keys, k_buffer);
+        block.multiply(k, q_columns, weights, Base::Zero);
+        block.multiply(block.key_rows(attention.v, &keys, v_buffer), dout_columns, dscores, Base::Zero);
+        let factors = block.keep_factors(&keys, dropout);
+        dispatch!(isa, V => softmax.apply::<V>(block, &keys, weights, dscores, factors));
+        for (tile, rows, offset) in [(&*weights, &*dout_rows, padded), (&*dscores, &*q_rows, 0)] {
+            let sums = &mut sums[keys.start * 2 * padded + offset..];
+            let target = Target::new(sums, [keys.len(), padded], 2 * padded, Base::Target);
+            let left = Matrix::of_floats(tile, [keys.len(), block.count], QUERIES);
+            multiply_packed(isa, &left, rows, Layout::Rows(padded), target);
+        }
+        block.multiply(k.transpose(), dscores, dq, base);
+        base = Base::Target;
+    }
+    // SAFETY: the caller's promise.
+    unsafe { block.scatter(dq, &[attention.scale; QUERIES], q_rows, gradients.dq) };
+}
+
+#[inline(always)]
+fn dot<V: Vector>(values: &[f32], padded: &[f32]) -> f32 {
+    let mut sum = V::zero();
+    for (values, others) in values.chunks(V::LANES).zip(padded.chunks_exact(V::LANES)) {
+        sum = V::load_partial(values, 0.0).mul_add(V::load(others), sum);
+    }
+    sum.reduce_sum()
+}
+
+struct SoftmaxGradient {
+    log_sums: PerQuery,
+    /// The mean of the weights' gradients under the weights, which equals out · dout.
+    means: PerQuery,
+}
+
+impl SoftmaxGradient {
+    /// Turns scores into the weights of the values, and the gradients of those weights into those of the scores.
+    #[inline(always)]
+    fn apply<V: Vector>(
+        &self,
+        block: &Block,
+        keys: &Range<usize>,
+        scores: &mut [f32],
+        gradients: &mut [f32],
+        factors: Option<&[f32]>,
+    ) {
+        let scores = &mut scores[..keys.len() * QUERIES];
+        block.mask::<V>(keys, scores);
+        for lane in (0..block.lanes).step_by(V::LANES) {
+            let (log_sum, mean) = (V::load(&self.log_sums[lane..]), V::load(&self.means[lane..]));
+            let rows = scores.chunks_exact_mut(QUERIES).zip(gradients.chunks_exact_mut(QUERIES));
+            for (key, (scores, gradients)) in rows.enumerate() {
+                let probability = (V::load(&scores[lane..]) - log_sum).exp();
+                let (mut weight, mut gradient) = (probability, V::load(&gradients[lane..]));
+                if let Some(factors) = factors {
+                    let factor = V::load(&factors[key * QUERIES + lane..]);
+                    (weight, gradient) = (weight * factor, gradient * factor);
+                }
+                weight.store(&mut scores[lane..]);
+                (probability * (gradient - mean)).store(&mut gradients[lane..]);
+            }
+        }
+    }
+}

@@ -1,0 +1,87 @@
+import { type CrossEntropyCall, type Handle, native } from '../../native/index.js';
+import { withGradient } from '../function.js';
+import type { InputGradient } from '../graph.js';
+import { Tensor } from '../tensor.js';
+import { hostNumbers } from './product-support.js';
+
+export interface CrossEntropyOptions {
+  /** Rows with this label (by default -100) have no loss, and are not projected. */
+  ignoreIndex?: number;
+  /** The share of each target that is spread evenly over the vocabulary. */
+  labelSmoothing?: number;
+}
+
+type Extras = Pick<CrossEntropyCall, 'lossWeights' | 'addWeightGradientTo'>;
+
+/** Binds the labels. The function that it returns gives the losses, and the f32 gradients that are wanted. */
+function against(labels: ArrayLike<number>, { ignoreIndex = -100, labelSmoothing = 0 }: CrossEntropyOptions) {
+  const settings = { labels: hostNumbers('linearCrossEntropy', 'labels', labels), ignoreIndex, labelSmoothing };
+  const optional = (handle: Handle | undefined) => (handle === undefined ? undefined : new Tensor(handle));
+  return (hidden: Tensor, weight: Tensor, wanted: readonly boolean[], extras?: Extras) => {
+    const [wantsHiddenGradient = false, wantsWeightGradient = false] = wanted;
+    const tensors = { hidden: hidden.handle, weight: weight.handle, ...extras };
+    const result = native.linearCrossEntropy({ ...settings, ...tensors, wantsHiddenGradient, wantsWeightGradient });
+    const gradients = { dHidden: optional(result.hiddenGradient), dWeight: optional(result.weightGradient) };
+    return { losses: new Tensor(result.losses), sum: new Tensor(result.sum), count: result.count, gradients };
+  };
+}
+
+/** A gradient that only this node holds, times a factor. */
+function scaled(gradient: Tensor | undefined, factor: number): InputGradient {
+  return ({ existing }) => {
+    if (gradient && existing) native.addInto(existing.handle, gradient.handle, factor);
+    else if (gradient && factor !== 1) native.scaleInto(gradient.handle, factor);
+    return existing ?? gradient;
+  };
+}
+
+/**
+ * The cross-entropy of the logits `hidden [tokens, width] · weight [vocabulary, width]ᵀ` against one label per row: its
+ * f32 sum, and the number of rows that count. The logits exist only a chunk at a time. The gradients are computed at once,
+ * so the backward pass does not need the weight.
+ */
+export function linearCrossEntropy(
+  hidden: Tensor,
+  weight: Tensor,
+  labels: ArrayLike<number>,
+  options: CrossEntropyOptions = {},
+): { sum: Tensor; count: number } {
+  const compute = against(labels, options);
+  let count = 0;
+  const sum = withGradient({
+    name: 'linearCrossEntropy',
+    inputs: [hidden, weight],
+    forward: (needs) => {
+      const result = compute(hidden, weight, needs);
+      count = result.count;
+      return { output: result.sum, saved: result.gradients };
+    },
+    backward: ({ grad, saved }) => {
+      const factor = grad.item();
+      return [scaled(saved.dHidden, factor), scaled(saved.dWeight, factor)];
+    },
+  });
+  return { sum, count };
+}
+
+/** Like `linearCrossEntropy`, but gives each row's loss (f32 `[tokens]`, 0 where ignored). Backward redoes the logits. */
+export function linearCrossEntropyRows(
+  hidden: Tensor,
+  weight: Tensor,
+  labels: ArrayLike<number>,
+  options: CrossEntropyOptions = {},
+): Tensor {
+  const compute = against(labels, options);
+  return withGradient({
+    name: 'linearCrossEntropyRows',
+    inputs: [hidden, weight],
+    forward: () => ({ output: compute(hidden, weight, []).losses, saved: { hidden, weight } }),
+    backward: ({ grad, saved, target }) => {
+      const existing = target(1)?.dtype === 'f32' ? target(1)?.existing : undefined;
+      const wanted = [target(0) !== undefined, target(1) !== undefined];
+      const extras = { lossWeights: grad.handle, addWeightGradientTo: existing?.handle };
+      const { dHidden, dWeight } = compute(saved.hidden, saved.weight, wanted, extras).gradients;
+      return [dHidden, existing ?? dWeight];
+    },
+  });
+}

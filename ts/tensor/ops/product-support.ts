@@ -1,0 +1,40 @@
+import { type Handle, native, type ProductDestination, ShardlineError } from '../../native/index.js';
+import type { GradientTarget } from '../graph.js';
+import { sizeOf, Tensor } from '../tensor.js';
+
+/** A tensor, and whether its last two dimensions count as swapped. */
+export type Factor = readonly [tensor: Tensor, transposed: boolean];
+
+/** Runs a native product of tensors like `input`: adds it to the target's gradient if there is one, or makes one. */
+export function deliver(
+  input: Tensor,
+  target: GradientTarget | undefined,
+  product: (destination: ProductDestination) => Handle | null,
+): Tensor {
+  // Products do not mix f64 with the other types, so the engine converts in that case.
+  const usable = (target?.dtype === 'f64') === (input.dtype === 'f64') ? target : undefined;
+  const { dtype = input.dtype, existing } = usable ?? {};
+  const fresh = product({ dtype, addTo: existing?.handle });
+  return existing ?? new Tensor(fresh as Handle);
+}
+
+export function multiply([a, transposeA]: Factor, [b, transposeB]: Factor, target?: GradientTarget): Tensor {
+  return deliver(a, target, (destination) => native.matmul(a.handle, transposeA, b.handle, transposeB, destination));
+}
+
+/** A matrix whose columns are the last `trailing` dimensions. */
+export function asMatrix(x: Tensor, trailing = 1): Tensor {
+  return x.view(0, [sizeOf(x.shape.slice(0, -trailing)), sizeOf(x.shape.slice(-trailing))]);
+}
+
+/** The sum of a matrix's rows, as a product so that it can be added to a gradient of a wider type. */
+export function sumRows(matrix: Tensor, target: GradientTarget): Tensor {
+  const ones = new Tensor(native.full([1, matrix.dim(0)], 1, matrix.dtype, matrix.device));
+  return multiply([ones, false], [matrix, false], target);
+}
+
+/** A copy, so that the backward pass sees the values that the forward pass saw. */
+export function hostNumbers(op: string, name: string, values: ArrayLike<number>): Float64Array {
+  if (typeof values === 'object' && Number.isInteger(values?.length)) return Float64Array.from(values, Number);
+  throw new ShardlineError('argument', `${op}: ${name} must be an array of numbers on the host, but is ${values}`);
+}
