@@ -1,4 +1,4 @@
-import { type AttentionCall, native } from '../../native/index.js';
+import { type AttentionCall, type Handle, native } from '../../native/index.js';
 import { withGradient } from '../function.js';
 import { Tensor } from '../tensor.js';
 import { hostNumbers } from './product-support.js';
@@ -29,7 +29,7 @@ export function attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOpt
   const inputs = { q, k, v, rowKeys: dropout?.rowKeys };
   const callWith = ({ q, k, v, rowKeys }: typeof inputs): AttentionCall => ({
     ...{ q: q.handle, k: k.handle, v: v.handle, boundaries, keyBoundaries, scale, window },
-    dropout: dropout && { ...dropout, rowKeys: rowKeys?.handle as number },
+    dropout: dropout && { ...dropout, rowKeys: rowKeys?.handle as Handle },
   });
   return withGradient({
     name: 'attention',

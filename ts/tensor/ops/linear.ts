@@ -9,7 +9,12 @@ export interface LinearOptions {
 }
 
 /** `x [..., in]` times a weight, plus `bias [out]`: `[..., out]`. */
-export function linear(x: Tensor, weight: Tensor, bias?: Tensor, { weightLayout = 'out-in' }: LinearOptions = {}): Tensor {
+export function linear(
+  x: Tensor,
+  weight: Tensor,
+  bias?: Tensor,
+  { weightLayout = 'out-in' }: LinearOptions = {},
+): Tensor {
   const outIn = weightLayout === 'out-in';
   if (!outIn && weightLayout !== 'in-out') {
     throw new ShardlineError('argument', `linear: weightLayout is "${weightLayout}"; use "out-in" or "in-out"`);

@@ -18,7 +18,8 @@ pub fn cross_entropy(cpu: &Cpu, rows: &LogitRows) {
     cpu.pool().run_ranges(labels.len(), (1 << 15) / classes.max(1), |range, _| {
         for row in range {
             // SAFETY: each task has its own rows.
-            let (logits, loss) = unsafe { (logits.slice(row * classes..(row + 1) * classes), losses.slice(row..row + 1)) };
+            let (logits, loss) =
+                unsafe { (logits.slice(row * classes..(row + 1) * classes), losses.slice(row..row + 1)) };
             let (label, weight) = (labels[row] as usize, weights.map(|weights| weights[row]));
             loss[0] = dispatch!(isa, V => row_loss::<V>(logits, label, rows.smoothing, weight));
         }

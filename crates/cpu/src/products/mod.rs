@@ -6,6 +6,8 @@ mod blocked;
 mod cross_entropy;
 mod matrix;
 mod pack;
+#[cfg(test)]
+mod tests;
 mod thin;
 mod tile;
 mod transpose;

@@ -102,7 +102,8 @@ fn multiply_tiles<V: Vector>(start: *const f32, left: &Matrix, right: &[f32], la
     let right = right[..layout.extent([depth, columns], V::LANES, width)].as_ptr();
     for row in (0..rows).step_by(TILE_ROWS) {
         for column in (0..columns).step_by(width) {
-            let (left, right) = (start.wrapping_add(row * left_steps[0]), right.wrapping_add(column / width * panel_step));
+            let (left, right) =
+                (start.wrapping_add(row * left_steps[0]), right.wrapping_add(column / width * panel_step));
             let operands = Operands { left, left_steps, right, right_step, depth };
             // SAFETY: both sides were checked to be in bounds, and each tile stays within the rows and padded columns.
             unsafe {

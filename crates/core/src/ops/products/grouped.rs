@@ -38,7 +38,8 @@ pub fn grouped_linear(x: &Tensor, weight: Factor, counts: &[usize], destination:
 
 /// The gradient `[groups, out, in]` of the weight. A group without rows gets zeros.
 pub fn grouped_weight_gradient(x: &Tensor, dy: &Tensor, counts: &[usize], destination: Destination) -> Result<Tensor> {
-    let ([tokens, columns], [_, rows]) = (check::dims(OP, "x", x, "[rows, in]")?, check::dims(OP, "dy", dy, "[rows, out]")?);
+    let ([tokens, columns], [_, rows]) =
+        (check::dims(OP, "x", x, "[rows, in]")?, check::dims(OP, "dy", dy, "[rows, out]")?);
     check::shape(OP, "dy", dy, &[tokens, rows])?;
     let (firsts, count) = (first_rows(counts, x)?, counts.len());
     let part = |group: usize| {

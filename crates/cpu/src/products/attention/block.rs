@@ -54,7 +54,11 @@ pub fn documents(attention: &Attention) -> Vec<Document> {
     let spans = attention.boundaries.windows(2).zip(attention.key_boundaries.windows(2));
     let mut documents: Vec<_> = spans
         .filter(|(_, keys)| keys[0] < keys[1])
-        .map(|(q, k)| Document { queries: q[0]..q[1], keys: k[0]..k[1], blocks: ((q[1] - q[0]) * group).div_ceil(QUERIES) })
+        .map(|(q, k)| Document {
+            queries: q[0]..q[1],
+            keys: k[0]..k[1],
+            blocks: ((q[1] - q[0]) * group).div_ceil(QUERIES),
+        })
         .collect();
     documents.sort_by_key(|document| Reverse(document.keys.len()));
     documents
@@ -164,7 +168,12 @@ impl<'a> Block<'a> {
     pub unsafe fn scatter(&self, columns: &mut [f32], factors: &PerQuery, rows: &mut [f32], tensor: &Tensor) {
         let Sizes { size, padded, .. } = self.sizes;
         self.scale_columns(columns, factors);
-        pack(self.isa, &Matrix::of_floats(columns, [size, self.count], QUERIES).transpose(), rows, Layout::Rows(padded));
+        pack(
+            self.isa,
+            &Matrix::of_floats(columns, [size, self.count], QUERIES).transpose(),
+            rows,
+            Layout::Rows(padded),
+        );
         for (&row, values) in self.rows().iter().zip(rows.chunks_exact(padded)) {
             // SAFETY: the caller's promise.
             unsafe { write_f32(self.isa, tensor, row * size, &values[..size]) };

@@ -1,5 +1,5 @@
 //! Bindings of [`shardline_core::ops::products`].
 
-mod attention;
-mod cross_entropy;
-mod matmul;
+pub mod attention;
+pub mod cross_entropy;
+pub mod matmul;

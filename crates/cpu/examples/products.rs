@@ -1,0 +1,137 @@
+//! Times the matrix products of a training step, and the fused ops built on them.
+//!
+//! `cargo run --release -p shardline-cpu --example products -- [threads] [instruction set] [part of a name]`
+
+use std::time::{Duration, Instant};
+
+use shardline_core::ops::general::cast;
+use shardline_core::ops::products::*;
+use shardline_core::random::Stream;
+use shardline_core::{DType, Result, Tensor};
+use shardline_cpu::{Cpu, Isa};
+
+const TIME_PER_CASE: Duration = Duration::from_millis(150);
+const FRESH: Destination = Destination::New(DType::F32);
+/// A model's weights do not fit in a cache, so each call takes the next of copies that have this many elements in all.
+const WEIGHT_ELEMENTS: usize = 24 << 20;
+
+struct Bench {
+    cpu: &'static Cpu,
+    filter: String,
+}
+
+impl Bench {
+    fn random(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
+        let (stream, count) = (Stream::new(1, 0, 0), shape.iter().product::<usize>() as u32);
+        let values: Vec<_> = (0..count).map(|index| stream.uniform(index) - 0.5).collect();
+        cast(&Tensor::from_slice(self.cpu, shape, &values)?, dtype)
+    }
+
+    fn copies(&self, shape: &[usize], dtype: DType) -> Result<Vec<Tensor>> {
+        let first = self.random(shape, dtype)?;
+        (0..WEIGHT_ELEMENTS.div_ceil(first.len())).map(|_| cast(&first, dtype)).collect()
+    }
+
+    /// Starts a line of results, unless the filter leaves it out.
+    fn line(&self, name: String) -> bool {
+        let wanted = name.contains(&self.filter);
+        if wanted {
+            print!("\n{name:<36}");
+        }
+        wanted
+    }
+
+    /// Prints the rate of the fastest call.
+    fn time<T>(&self, name: &str, multiply_adds: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<()> {
+        let (began, mut best, mut round) = (Instant::now(), f64::MAX, 0);
+        while round < 3 || began.elapsed() < TIME_PER_CASE {
+            let start = Instant::now();
+            call(round)?;
+            (best, round) = (best.min(start.elapsed().as_secs_f64()), round + 1);
+        }
+        print!("{name:>10} {:5.1}", 2e-9 * multiply_adds as f64 / best);
+        Ok(())
+    }
+
+    fn linear(&self, [tokens, inputs, outputs]: [usize; 3], dtype: DType) -> Result<()> {
+        if !self.line(format!("linear {dtype} {tokens} x {inputs} -> {outputs}")) {
+            return Ok(());
+        }
+        let (x, dy) = (self.random(&[tokens, inputs], dtype)?, self.random(&[tokens, outputs], dtype)?);
+        let (weights, sums) = (self.copies(&[outputs, inputs], dtype)?, self.copies(&[outputs, inputs], DType::F32)?);
+        let (work, weight) = (tokens * inputs * outputs, |round: usize| &weights[round % weights.len()]);
+        self.time("forward", work, |round| linear(&x, Factor::transposed(weight(round)), None))?;
+        self.time("dx", work, |round| {
+            matmul(Factor::plain(&dy), Factor::plain(weight(round)), Destination::New(dtype))
+        })?;
+        let sum = |round: usize| Destination::AddTo(&sums[round % sums.len()]);
+        self.time("dW", work, |round| matmul(Factor::transposed(&dy), Factor::plain(&x), sum(round)))
+    }
+
+    fn experts(&self, mean_rows: usize, inputs: usize, outputs: usize) -> Result<()> {
+        if !self.line(format!("experts 32 x ~{mean_rows} x {inputs} -> {outputs}")) {
+            return Ok(());
+        }
+        let counts: Vec<_> = (0..32).map(|expert| mean_rows / 2 + expert * 13 % 32 * mean_rows / 31).collect();
+        let (rows, shape) = (counts.iter().sum(), [counts.len(), outputs, inputs]);
+        let (x, dy) = (self.random(&[rows, inputs], DType::F32)?, self.random(&[rows, outputs], DType::F32)?);
+        let weights = self.copies(&shape, DType::F32)?;
+        let (work, weight) = (rows * inputs * outputs, |round: usize| &weights[round % weights.len()]);
+        self.time("forward", work, |round| grouped_linear(&x, Factor::transposed(weight(round)), &counts, FRESH))?;
+        self.time("dx", work, |round| grouped_linear(&dy, Factor::plain(weight(round)), &counts, FRESH))?;
+        self.time("dW", work, |round| grouped_weight_gradient(&x, &dy, &counts, Destination::AddTo(weight(round))))
+    }
+
+    /// Counts only the products under the causal mask: two forward, and five backward.
+    fn attention(&self, documents: usize, length: usize, [heads, key_heads, size]: [usize; 3]) -> Result<()> {
+        if !self.line(format!("attention {documents} x {length}, {heads}/{key_heads} x {size}")) {
+            return Ok(());
+        }
+        let q = &self.random(&[documents * length, heads, size], DType::F32)?;
+        let k = &self.random(&[documents * length, key_heads, size], DType::F32)?;
+        let boundaries: &Vec<_> = &(0..=documents).map(|document| document * length).collect();
+        let (key_boundaries, window) = (boundaries, usize::MAX);
+        let attention = Attention { q, k, v: k, boundaries, key_boundaries, scale: 0.1, window, dropout: None };
+        let ([out, log_sums], work) = (attention.forward()?, q.len() * (length + 1) / 2);
+        self.time("forward", 2 * work, |_| attention.forward())?;
+        self.time("backward", 5 * work, |_| attention.backward(&out, &log_sums, q))
+    }
+
+    fn cross_entropy(&self, [tokens, width, classes]: [usize; 3]) -> Result<()> {
+        if !self.line(format!("cross-entropy {tokens} x {width} -> {classes}")) {
+            return Ok(());
+        }
+        let (hidden, weight) =
+            (&self.random(&[tokens, width], DType::F32)?, &self.random(&[classes, width], DType::F32)?);
+        let loss =
+            LinearCrossEntropy { hidden, weight, labels: &vec![1.0; tokens], ignore_index: -1.0, smoothing: 0.0 };
+        let wanted = WantedGradients { hidden: true, weight: true, ..Default::default() };
+        self.time("all", 3 * tokens * width * classes, |_| loss.compute(&wanted))
+    }
+}
+
+fn main() -> Result<()> {
+    let argument = |index: usize| std::env::args().nth(index);
+    let threads = argument(1).map_or(1, |threads| threads.parse().unwrap_or(0));
+    let cpu = Cpu::start(Isa::choose(argument(2).as_deref())?, threads)?;
+    let bench = Bench { cpu, filter: argument(3).unwrap_or_default() };
+    print!("GFLOP/s with {} on {threads} threads", cpu.isa().name());
+    for tokens in [1024, 128] {
+        for [inputs, outputs] in [[576, 576], [576, 192], [576, 1536], [1536, 576]] {
+            bench.linear([tokens, inputs, outputs], DType::F32)?;
+        }
+    }
+    bench.linear([342, 576, 49_152], DType::F32)?;
+    bench.linear([1024, 576, 1536], DType::BF16)?;
+    bench.linear([1, 576, 1536], DType::F32)?;
+    bench.linear([4, 576, 1536], DType::F32)?;
+    for [rows, inputs, outputs] in [[128, 512, 256], [128, 256, 512], [20, 512, 256]] {
+        bench.experts(rows, inputs, outputs)?;
+    }
+    bench.attention(2, 512, [9, 3, 64])?;
+    bench.attention(8, 128, [9, 3, 64])?;
+    bench.attention(1, 2048, [8, 8, 128])?;
+    bench.cross_entropy([1024, 576, 49_152])?;
+    println!();
+    Ok(())
+}
