@@ -1,4 +1,7 @@
 export * from './data/index.js';
+export { type GatherPart, Group, type ReducePart, type Reduction, Work } from './distributed/group.js';
+export { type LaunchOptions, type LaunchResult, launch } from './distributed/launch.js';
+export { isLaunched, type WorldOptions, world } from './distributed/world.js';
 export { type DownloadProgress, HubError, type ResolveOptions, resolveModel } from './models/hub.js';
 export { Weights, type WeightsEntry, WeightsWriter } from './models/safetensors.js';
 export { Tokenizer, writeByteTokenizer } from './models/tokenizer.js';

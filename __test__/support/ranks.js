@@ -1,0 +1,60 @@
+// Runs a function on several ranks. This file is also the script of those ranks.
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
+import { register } from 'node:module';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { launch } from '../../dist/distributed/launch.js';
+import { world } from '../../dist/distributed/world.js';
+
+const TIMEOUT_SECONDS = 120;
+
+/**
+ * Calls the export `exportName` of a module as `(world, args)` on `count` processes; it may be asynchronous.
+ * Resolves to each rank's result through JSON, or `{error: {code, message}}` if it threw, which also aborts the job.
+ * A rank that ended without either has the code 'exited'.
+ *
+ * The module may be the test file itself: on the ranks, its calls of ava's `test` do nothing.
+ */
+export async function runRanks(count, moduleUrl, exportName, args) {
+  const folder = mkdtempSync(join(tmpdir(), 'shardline-ranks-'));
+  try {
+    writeFileSync(join(folder, 'call.json'), JSON.stringify({ moduleUrl, exportName, args }));
+    const { failure } = await launch({ ranks: count, script: import.meta.url, args: [folder] });
+    return Array.from({ length: count }, (_, rank) => {
+      try {
+        return JSON.parse(readFileSync(join(folder, `${rank}.json`), 'utf8')).result;
+      } catch {
+        return { error: { code: 'exited', message: `no result; rank ${failure?.rank} failed: ${failure?.message}` } };
+      }
+    });
+  } finally {
+    rmSync(folder, { recursive: true });
+  }
+}
+
+/** Ava refuses to load outside its own workers. */
+function replaceAva() {
+  const moduleOf = (source) => `data:text/javascript,${encodeURIComponent(source)}`;
+  const idle = moduleOf('const test = new Proxy(() => {}, { get: () => test }); export default test;');
+  const found = JSON.stringify({ url: idle, shortCircuit: true });
+  register(moduleOf(`export const resolve = (name, from, next) => name === 'ava' ? ${found} : next(name, from);`));
+}
+
+async function runThisRank(folder) {
+  const { moduleUrl, exportName, args } = JSON.parse(readFileSync(join(folder, 'call.json'), 'utf8'));
+  const group = world({ timeoutSeconds: TIMEOUT_SECONDS });
+  const save = (result) => writeFileSync(join(folder, `${group.rank}.json`), JSON.stringify({ result }));
+  if (String(moduleUrl).endsWith('.test.js')) replaceAva();
+  try {
+    save(await (await import(moduleUrl))[exportName](group, args));
+  } catch (error) {
+    // An error without a code is a mistake in the test or a bug, so its stack is worth seeing.
+    if (error.code === undefined) console.error(error);
+    save({ error: { code: error.code, message: error.message } });
+    group.abort(String(error.message));
+  }
+}
+
+// Not awaited at the top level, since the test's module may import this one.
+if (process.argv[1] === fileURLToPath(import.meta.url)) runThisRank(process.argv[2]);

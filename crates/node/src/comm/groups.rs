@@ -1,0 +1,97 @@
+//! Joining a job, its groups, and the control channel.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use napi::Env;
+use napi::bindgen_prelude::{External, Uint8ArraySlice};
+use napi_derive::napi;
+use shardline_comm::Group;
+use shardline_comm::shm::{self, Segment};
+use shardline_core::{ensure, error};
+
+use crate::boundary::{Result, guard, size, sizes};
+
+/// The name under which `types.d.ts` declares a group.
+pub type NativeGroup = Group;
+
+#[napi]
+pub fn solo_world() -> Result<External<NativeGroup>> {
+    guard(|| Group::solo().map(External::new))
+}
+
+/// Joins the job whose shared memory this process inherited as `descriptor`.
+#[napi]
+pub fn join_world(descriptor: i32, rank: f64) -> Result<External<NativeGroup>> {
+    guard(|| shm::join(Arc::new(Segment::inherit(descriptor)?), size("the rank", rank)?).map(External::new))
+}
+
+#[napi]
+pub fn leave_world(group: &External<NativeGroup>) -> Result<()> {
+    guard(|| {
+        group.leave();
+        Ok(())
+    })
+}
+
+#[napi]
+pub fn abort_world(group: &External<NativeGroup>, message: String) -> Result<()> {
+    guard(|| {
+        group.abort(&message);
+        Ok(())
+    })
+}
+
+#[napi]
+pub fn set_world_timeout(group: &External<NativeGroup>, seconds: f64) -> Result<()> {
+    guard(|| {
+        ensure!(seconds > 0.0, Argument, "the timeout is {seconds} seconds, but must be more than zero");
+        group.set_timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        Ok(())
+    })
+}
+
+#[napi(object)]
+pub struct GroupDescription {
+    pub ranks: Vec<u32>,
+    pub rank: u32,
+    pub transport: String,
+}
+
+#[napi]
+pub fn describe_group(group: &External<NativeGroup>) -> Result<GroupDescription> {
+    guard(|| {
+        let ranks = group.ranks().iter().map(|&rank| rank as u32).collect();
+        Ok(GroupDescription { ranks, rank: group.rank() as u32, transport: group.transport().into() })
+    })
+}
+
+#[napi]
+pub fn subgroup(group: &External<NativeGroup>, indices: Vec<f64>) -> Result<External<NativeGroup>> {
+    guard(|| group.subgroup(&sizes("an index in a subgroup", &indices)?).map(External::new))
+}
+
+#[napi]
+pub fn barrier(group: &External<NativeGroup>) -> Result<()> {
+    guard(|| group.barrier())
+}
+
+/// The results are copies, because memory lent to JavaScript would be freed only when the event loop turns.
+#[napi(ts_return_type = "Uint8Array[]")]
+pub fn exchange<'env>(
+    env: &'env Env,
+    group: &External<NativeGroup>,
+    label: String,
+    bytes: &[u8],
+) -> Result<Vec<Uint8ArraySlice<'env>>> {
+    let copy = |bytes: Vec<u8>| {
+        Uint8ArraySlice::copy_from(env, bytes).map_err(|cause| error!(OutOfMemory, "exchange: {}", cause.reason))
+    };
+    guard(|| group.exchange(&label, bytes)?.into_iter().map(copy).collect())
+}
+
+/// The cores that this process may use. Unlike Node's count, it heeds a container's quota on every version.
+#[napi]
+pub fn core_count() -> u32 {
+    std::thread::available_parallelism().map_or(1, usize::from) as u32
+}

@@ -1,0 +1,5 @@
+//! Process groups and collectives.
+
+pub mod collectives;
+pub mod groups;
+pub mod launcher;

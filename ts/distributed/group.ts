@@ -1,0 +1,145 @@
+import { type ExternalObject, type NativeGroup, type NativeWork, native } from '../native/index.js';
+import { Owned } from '../tensor/ownership.js';
+import { type Shape, Tensor } from '../tensor/tensor.js';
+
+export type Reduction = 'sum' | 'max' | 'min';
+
+export interface GatherPart {
+  /** This rank's flat slot of `ceil(n / size)` elements, where `n` is the size of `shape`. */
+  readonly shard: Tensor;
+  readonly shape: Shape;
+}
+
+export interface ReducePart {
+  /** This rank's `length` elements of f32. `undefined` counts as zeros, and moves no data. */
+  readonly full: Tensor | undefined;
+  readonly length: number;
+  /** This rank's slot of `ceil(length / size)` elements of f32 or f64. It is written in place; padding becomes zero. */
+  readonly shard: Tensor;
+  /** Whether to compute `((shard + g0) + g1) + ...` rather than `(g0 + g1) + ...`. */
+  readonly accumulate: boolean;
+}
+
+/**
+ * A collective in flight. It holds its tensors' memory, so they may be disposed of meanwhile. Disposing of the work
+ * does not stop it, since peers rely on it: its memory is freed as soon as it ends, at the next barrier at the latest.
+ */
+export class Work<T> extends Owned {
+  readonly #work: ExternalObject<NativeWork>;
+  readonly #result: (tensors: Tensor[]) => T;
+
+  /** @internal */
+  constructor(work: ExternalObject<NativeWork>, result: (tensors: Tensor[]) => T) {
+    super();
+    this.#work = work;
+    this.#result = result;
+  }
+
+  /** Whether `wait` would end at once. */
+  get done(): boolean {
+    return native.isWorkDone(this.#work);
+  }
+
+  /** Blocks until the collective ends, and uses the work up. New tensors belong to the scope that is open now. */
+  wait(): T {
+    try {
+      return this.#result(native.waitForWork(this.#work).map((handle) => new Tensor(handle)));
+    } finally {
+      this.dispose();
+    }
+  }
+
+  protected override release(): void {
+    native.closeWork(this.#work);
+  }
+}
+
+/**
+ * Some ranks of a job, in an order. Collectives here are not differentiable, and sum in the order of the ranks.
+ *
+ * All members call the same collectives with the same labels, and one order of all groups' collectives must suit all
+ * ranks. Otherwise every rank gets a `collective` error; if a rank fails, dies or stalls, a `transport` error. From
+ * then on every collective throws that same error.
+ */
+export class Group {
+  /** The members' ranks in the world. */
+  readonly ranks: readonly number[];
+  /** This rank's index in the group. */
+  readonly rank: number;
+  readonly size: number;
+  /** What moves tensors: `'shm'` for shared memory. */
+  readonly transport: string;
+
+  /** @internal */
+  constructor(readonly handle: ExternalObject<NativeGroup>) {
+    const { ranks, rank, transport } = native.describeGroup(handle);
+    this.ranks = ranks;
+    this.rank = rank;
+    this.size = ranks.length;
+    this.transport = transport;
+  }
+
+  /** The members at `indices` of this group, which must include this rank. It takes no communication. */
+  subgroup(indices: readonly number[]): Group {
+    return new Group(native.subgroup(this.handle, [...indices]));
+  }
+
+  /** Waits for this rank's collectives in flight, and then for all members. */
+  barrier(): void {
+    native.barrier(this.handle);
+  }
+
+  /** Fails the whole job. If it has failed already, the first cause stays. */
+  abort(message: string): void {
+    native.abortWorld(this.handle, message);
+  }
+
+  /** Every member's bytes, which may differ in length. They travel on the control channel, apart from tensors. */
+  exchange(label: string, bytes: Uint8Array): Uint8Array[] {
+    return native.exchange(this.handle, label, bytes);
+  }
+
+  /** The elementwise reduction of all members' `x`, with the same bits on each. */
+  allReduce(x: Tensor, op: Reduction = 'sum', label = ''): Tensor {
+    return new Tensor(native.allReduce(this.handle, label, x.handle, op));
+  }
+
+  /** All members' `x`, joined along the first dimension. Scalars become a vector. */
+  allGather(x: Tensor, label = ''): Tensor {
+    return new Tensor(native.allGather(this.handle, label, x.handle));
+  }
+
+  /** This member's equal share, along the first dimension, of the sum of all members' `x`. */
+  reduceScatter(x: Tensor, label = ''): Tensor {
+    return new Tensor(native.reduceScatter(this.handle, label, x.handle));
+  }
+
+  /** The `x` of the member at index `root`. The others' give only the shape and type. */
+  broadcast(x: Tensor, root: number, label = ''): Tensor {
+    return new Tensor(native.broadcastFromRoot(this.handle, label, x.handle, root));
+  }
+
+  /** The sum of all members' `x` on the member at index `root`, and zeros on the others. */
+  reduce(x: Tensor, root: number, label = ''): Tensor {
+    return new Tensor(native.reduceToRoot(this.handle, label, x.handle, root));
+  }
+
+  /** Sends each member in turn its count of the rows of `x`, and returns the rows received from each in turn. */
+  allToAll(x: Tensor, sendCounts: readonly number[], receiveCounts: readonly number[], label = ''): Tensor {
+    return new Tensor(native.allToAll(this.handle, label, x.handle, [...sendCounts], [...receiveCounts]));
+  }
+
+  /** Starts one gather of all parts, without waiting for peers. The shards must not change until it ends. */
+  startGather(label: string, parts: readonly GatherPart[]): Work<Tensor[]> {
+    const handles = parts.map(({ shard, shape }) => ({ shard: shard.handle, shape: [...shape] }));
+    return new Work(native.startGather(this.handle, label, handles), (tensors) => tensors);
+  }
+
+  /** Starts one reduce-scatter of all parts, without waiting for peers. Leave the tensors alone until it ends. */
+  startReduce(label: string, parts: readonly ReducePart[]): Work<void> {
+    const handles = parts.map(({ full, length, shard, accumulate }) => {
+      return { full: full?.handle, length, shard: shard.handle, accumulate };
+    });
+    return new Work(native.startReduce(this.handle, label, handles), () => {});
+  }
+}

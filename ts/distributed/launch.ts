@@ -1,0 +1,138 @@
+import { type ChildProcess, spawn } from 'node:child_process';
+import { existsSync } from 'node:fs';
+import { constants } from 'node:os';
+import { fileURLToPath } from 'node:url';
+import { type ExternalObject, type NativeJob, native, ShardlineError } from '../native/index.js';
+import { SEAT_MODULE, SEAT_VARIABLE } from './seat.js';
+
+export interface LaunchOptions {
+  readonly ranks: number;
+  /** A path, or a file URL such as `import.meta.url`. */
+  readonly script: string | URL;
+  readonly args?: readonly string[];
+  /** Variables to set on top of this process's. */
+  readonly env?: Readonly<Record<string, string | undefined>>;
+  /** Where the ranks' standard output and error go. The default is this process's. */
+  readonly output?: 'inherit' | 'ignore';
+  /** Receives what a rank passes to `process.send`. If it throws, the job is ended and `launch` rejects. */
+  readonly onMessage?: (message: unknown, rank: number) => void;
+  /** Sends the ranks SIGTERM. */
+  readonly signal?: AbortSignal;
+}
+
+export interface LaunchResult {
+  /** 0, or the exit status of the rank that failed first: 128 plus the number of a signal, and 1 if it has none. */
+  readonly status: number;
+  /** The first cause. There is none when the ranks succeed, or end on a signal that was passed on to them. */
+  readonly failure?: { readonly rank: number; readonly message: string };
+}
+
+/** How long ranks have to exit by themselves after a failure. */
+const GRACE_MILLISECONDS = 3000;
+const POLL_MILLISECONDS = 100;
+
+const statusOfSignal = (signal: NodeJS.Signals): number => 128 + constants.signals[signal];
+
+function pathOf(script: string | URL): string {
+  const path = script instanceof URL || script.startsWith('file:') ? fileURLToPath(script) : script;
+  if (!existsSync(path)) throw new ShardlineError('input', `cannot launch ${path}: there is no such file`);
+  return path;
+}
+
+/** The processes of one job. */
+class Ranks {
+  readonly #children: ChildProcess[] = [];
+  /** By rank; none for a rank that the launcher had to kill. */
+  readonly #statuses: (number | undefined)[] = [];
+  readonly #passedOn = new Set<number>();
+  #failedAt: number | undefined;
+  #killed = false;
+
+  constructor(readonly job: ExternalObject<NativeJob>) {}
+
+  /** Resolves when the rank has ended and its messages have been delivered. */
+  run(rank: number, path: string, { args = [], env, output = 'inherit', onMessage }: LaunchOptions): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const child = spawn(process.execPath, ['--import', SEAT_MODULE, '--', path, ...args], {
+        env: { ...process.env, ...env, [SEAT_VARIABLE]: `${rank}:${process.pid}` },
+        stdio: ['ignore', output, output, native.jobDescriptor(this.job), onMessage ? 'ipc' : 'ignore'],
+        // Outside the terminal's process group, a rank gets Ctrl-C once, from the launcher, rather than twice.
+        detached: true,
+      });
+      this.#children.push(child);
+      child.on('message', (message) => {
+        try {
+          onMessage?.(message, rank);
+        } catch (error) {
+          this.kill();
+          child.on('close', () => reject(error));
+        }
+      });
+      child.on('error', (error) => native.reportExit(this.job, rank, `it could not run: ${error.message}`));
+      child.on('exit', (code, signal) => this.#exited(rank, code, signal));
+      // Later than any rejection above.
+      child.on('close', () => setImmediate(resolve));
+    });
+  }
+
+  passOn(signal: NodeJS.Signals): void {
+    this.#passedOn.add(statusOfSignal(signal));
+    for (const child of this.#children) child.kill(signal);
+  }
+
+  kill(): void {
+    this.#killed = true;
+    for (const child of this.#children) child.kill('SIGKILL');
+  }
+
+  /** Ranks that wait in a collective learn of a failure at once. This ends those that are busy with something else. */
+  enforceGrace(): void {
+    if (!native.jobFailure(this.job)) return;
+    this.#failedAt ??= performance.now();
+    if (performance.now() - this.#failedAt >= GRACE_MILLISECONDS) this.kill();
+  }
+
+  result(): LaunchResult {
+    const failure = native.jobFailure(this.job);
+    if (!failure) return { status: 0 };
+    const status = this.#statuses[failure.rank] || 1;
+    return this.#passedOn.has(status) ? { status } : { status, failure };
+  }
+
+  #exited(rank: number, code: number | null, signal: NodeJS.Signals | null): void {
+    const status = signal ? statusOfSignal(signal) : (code ?? 1);
+    if (!(this.#killed && signal === 'SIGKILL')) this.#statuses[rank] = status;
+    const cause = signal ? `it was killed by ${signal}` : `it exited with status ${status}`;
+    native.reportExit(this.job, rank, status === 0 ? undefined : cause);
+  }
+}
+
+/**
+ * Runs a Node script as the ranks of a new job, each in a child process in which `world()` is that job.
+ *
+ * SIGINT and SIGTERM are passed on. When a rank fails, the others end within seconds; so they do if this process dies.
+ */
+export async function launch(options: LaunchOptions): Promise<LaunchResult> {
+  options.signal?.throwIfAborted();
+  const path = pathOf(options.script);
+  const ranks = new Ranks(native.createJob(options.ranks));
+  const passOn = (signal: NodeJS.Signals) => ranks.passOn(signal);
+  const terminate = () => passOn('SIGTERM');
+  const timer = setInterval(() => ranks.enforceGrace(), POLL_MILLISECONDS);
+  process.on('SIGINT', passOn).on('SIGTERM', passOn);
+  options.signal?.addEventListener('abort', terminate);
+  try {
+    const runs = Array.from({ length: options.ranks }, (_, rank) => ranks.run(rank, path, options));
+    await Promise.all(runs).catch(async (error: unknown) => {
+      ranks.kill();
+      await Promise.allSettled(runs);
+      throw error;
+    });
+    return ranks.result();
+  } finally {
+    clearInterval(timer);
+    process.off('SIGINT', passOn).off('SIGTERM', passOn);
+    options.signal?.removeEventListener('abort', terminate);
+    native.closeJob(ranks.job);
+  }
+}

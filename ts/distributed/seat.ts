@@ -1,0 +1,23 @@
+// The launcher has each rank load this module before its script, so even a script that never joins dies with it.
+import { native } from '../native/index.js';
+
+/** Holds `rank:launcher's process id`. */
+export const SEAT_VARIABLE = 'SHARDLINE_SEAT';
+/** The job's shared memory follows the three standard streams. */
+export const JOB_DESCRIPTOR = 3;
+export const SEAT_MODULE = import.meta.url;
+
+/** A global, because the script may import another copy of this package than the launcher's. */
+const RANK = Symbol.for('shardline.rank');
+const globals = globalThis as { [RANK]?: number };
+
+const seat = /^(\d+):(\d+)$/.exec(process.env[SEAT_VARIABLE] ?? '');
+if (seat) {
+  // Processes that a rank starts are not ranks.
+  delete process.env[SEAT_VARIABLE];
+  globals[RANK] = Number(seat[1]);
+  native.dieWithParent(Number(seat[2]));
+}
+
+/** This process's rank, if a launcher started it. */
+export const launchedRank = (): number | undefined => globals[RANK];
