@@ -26,8 +26,12 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
   /** Runs `forward`, and frees the tensors that it made and did not return. */
   call(...args: Args): Result {
     const forward = (...given: Args): Result => this.forward(...given);
-    const run = (): Result => (this.recomputes ? recompute(forward, ...args) : scope(() => forward(...args)));
-    return this.interceptor ? this.interceptor(run) : run();
+    return this.withParameters(() => (this.recomputes ? recompute(forward, ...args) : forward(...args)));
+  }
+
+  /** Runs `body` with this module's parameters at hand: gathered, if it is a unit of a sharded model. */
+  withParameters<T>(body: () => T): T {
+    return this.interceptor ? this.interceptor(() => scope(body)) : scope(body);
   }
 
   /** This module and all below it, each once, parents first. */

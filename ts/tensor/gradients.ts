@@ -30,6 +30,14 @@ export class GradientSums<Key extends Edge> {
     return this.#sums.get(edge);
   }
 
+  /** Starts a sum at zero, for a caller that adds to it in place. */
+  zeroed(edge: Key): Tensor {
+    const zeros = new Tensor(native.full([...edge.shape], 0, this.dtypeOf(edge), edge.device)).keep();
+    this.delete(edge);
+    this.#sums.set(edge, zeros);
+    return zeros;
+  }
+
   add(edge: Key, gradient: Tensor): void {
     const sum = this.writable(edge);
     const dtype = this.dtypeOf(edge);

@@ -1,0 +1,223 @@
+import { ShardlineError } from '../native/index.js';
+import { Experts } from '../nn/experts.js';
+import { type AnyModule, assignPaths, parametersOutside } from '../nn/module.js';
+import type { Parameter } from '../nn/parameter.js';
+import { isRecording } from '../tensor/grad-mode.js';
+import { type Device, scope } from '../tensor/index.js';
+import { activeRegion } from '../tensor/recompute.js';
+import { AllToAllDispatcher } from './expert-dispatch.js';
+import { abandonOnError, inStage } from './failure.js';
+import type { Group } from './group.js';
+import type { LossContext } from './loss-context.js';
+import { type MeshGroups, ownedExperts } from './mesh.js';
+import { UnitGathers, type UnitPart } from './unit-gathers.js';
+
+export interface ShardOptions {
+  /**
+   * The modules whose parameters are gathered together, in the order in which they run. List one twice if it runs
+   * twice. Parameters outside all units stay gathered for the whole pass.
+   */
+  units?: readonly AnyModule[];
+  /** Other groups for some expert layers than the mesh's. `index` counts the model's expert layers. */
+  expertGroups?: (layer: Experts, index: number) => Pick<MeshGroups, 'expert' | 'expertShards'>;
+  /** Seeds the parameters that have no values yet. */
+  seed?: number;
+  device?: Device;
+}
+
+/** The parts of some units that are sharded over one group. */
+interface Lane {
+  readonly group: Group;
+  readonly parts: UnitPart[];
+}
+
+const nameOf = (module: AnyModule): string => module.path || 'the model';
+
+/** One forward pass: it takes every unit's gather in the declared order, whether or not this rank runs the unit. */
+class Pass {
+  readonly #outer: UnitGathers[] = [];
+  readonly #inner: UnitGathers[] = [];
+  #next = 0;
+  #running: AnyModule | undefined;
+
+  constructor(
+    readonly context: LossContext,
+    readonly units: readonly AnyModule[],
+  ) {}
+
+  run<T>(outer: readonly Lane[], inner: readonly Lane[], body: () => T): T {
+    try {
+      for (const lane of outer) this.#outer.push(this.#open(lane));
+      for (const lane of inner) this.#inner.push(this.#open(lane));
+      for (const gathers of this.#outer) gathers.enter(0);
+      const result = body();
+      this.#serveSkipped(this.units.length);
+      for (const gathers of this.#outer) gathers.exit();
+      return result;
+    } catch (error) {
+      for (const gathers of [...this.#outer, ...this.#inner]) gathers.dispose();
+      throw error;
+    } finally {
+      for (const gathers of [...this.#outer, ...this.#inner]) if (!gathers.closer) gathers.dispose();
+    }
+  }
+
+  runUnit<T>(unit: AnyModule, run: () => T): T {
+    if (this.#running === unit) return run();
+    const position = this.units.indexOf(unit, this.#next);
+    const refuse = (problem: string): ShardlineError =>
+      new ShardlineError('state', `the unit ${nameOf(unit)} ${problem}`);
+    if (this.#running) throw refuse(`was called inside the unit ${nameOf(this.#running)}; units cannot nest`);
+    if (activeRegion()) throw refuse('was called inside a recomputed function; set `recomputes` on the unit instead');
+    if (position < 0) throw refuse('ran out of order; list the units as they run, or start another forward()');
+    this.#serveSkipped(position);
+    this.#running = unit;
+    try {
+      return this.#serve(run);
+    } finally {
+      this.#running = undefined;
+    }
+  }
+
+  #open({ group, parts }: Lane): UnitGathers {
+    const gathers = new UnitGathers(parts, this.context.slotOf(group), isRecording());
+    if (gathers.closer) this.context.alwaysRun(gathers.closer);
+    return gathers;
+  }
+
+  #serveSkipped(until: number): void {
+    while (this.#next < until) this.#serve(() => {});
+  }
+
+  #serve<T>(run: () => T): T {
+    const position = this.#next++;
+    for (const gathers of this.#inner) gathers.enter(position);
+    try {
+      return run();
+    } finally {
+      for (const gathers of this.#inner) gathers.exit();
+    }
+  }
+}
+
+/** A model whose parameters are spread over ranks. Each rank keeps only its shards, and gathers a unit to run it. */
+export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable {
+  readonly #units: readonly AnyModule[];
+  readonly #shardGroups = new Map<Parameter, Group>();
+  readonly #outer: readonly Lane[];
+  readonly #inner: readonly Lane[];
+  #pass: Pass | undefined;
+
+  constructor(
+    readonly model: M,
+    readonly mesh: MeshGroups,
+    options: ShardOptions = {},
+  ) {
+    assignPaths(model);
+    this.#units = [...(options.units ?? [])];
+    checkUnits(model, this.#units);
+    this.#place(options);
+    const outside = parametersOutside(model, this.#units);
+    this.#outer = this.#lanes([{ position: 0, name: 'the parameters outside all units', parameters: outside }]);
+    this.#inner = this.#lanes(
+      this.#units.map((unit, position) => {
+        const parameters = unit.parameters().filter((parameter) => !outside.includes(parameter));
+        return { position, name: nameOf(unit), parameters };
+      }),
+    );
+    for (const unit of this.#units) unit.interceptor = (run) => (this.#pass ? this.#pass.runUnit(unit, run) : run());
+  }
+
+  parameters(): Parameter[] {
+    return this.model.parameters();
+  }
+
+  /**
+   * Runs `body`, which calls the model or any of its units. Every rank must call this, even one with nothing to run.
+   * If it throws on one rank, it throws on all.
+   */
+  forward<T>(context: LossContext, body: (model: M) => T): T {
+    return abandonOnError(context.coordinator, () => {
+      context.requireOpen();
+      if (this.#pass) throw new ShardlineError('state', "a sharded model's forward() cannot be called inside itself");
+      this.#pass = new Pass(context, this.#units);
+      try {
+        return this.#pass.run(this.#outer, this.#inner, () => inStage('model', () => scope(() => body(this.model))));
+      } finally {
+        this.#pass = undefined;
+      }
+    });
+  }
+
+  /** Frees the parameters. */
+  dispose(): void {
+    this.model.dispose();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
+    const isFirstReplica = (this.mesh.tensor?.rank ?? 0) === 0;
+    const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
+      const counted = isFirstReplica || parameter.rows !== undefined;
+      parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted });
+      this.#shardGroups.set(parameter, group);
+    };
+    const layers = this.model.modules().filter((module) => module instanceof Experts);
+    for (const [index, layer] of layers.entries()) {
+      const { expert, expertShards } = expertGroups(layer, index);
+      const rows = ownedExperts(layer.count, expert.size, expert.rank);
+      for (const parameter of layer.parameters()) place(parameter, expertShards, rows);
+      if (expert.size > 1)
+        layer.dispatcher = new AllToAllDispatcher(expert, layer.path, () => this.#context().slotOf(expert));
+    }
+    for (const parameter of this.parameters()) if (!this.#shardGroups.has(parameter)) place(parameter, this.mesh.data);
+  }
+
+  #context(): LossContext {
+    if (this.#pass) return this.#pass.context;
+    throw new ShardlineError(
+      'state',
+      "experts that are spread over ranks run only within the sharded model's forward()",
+    );
+  }
+
+  /** A group of one rank has nothing to gather or reduce: its parameters are whole, and take their gradients directly. */
+  #lanes(units: readonly UnitPart[]): Lane[] {
+    const lanes = new Map<string, Lane>();
+    for (const unit of units) {
+      const groupOf = (parameter: Parameter): Group => this.#shardGroups.get(parameter) ?? this.mesh.data;
+      for (const [members, group] of new Map(
+        unit.parameters.map(groupOf).map((group) => [String(group.ranks), group]),
+      )) {
+        if (group.size === 1) continue;
+        const lane = lanes.get(members) ?? { group, parts: [] };
+        lane.parts.push({
+          ...unit,
+          parameters: unit.parameters.filter((one) => String(groupOf(one).ranks) === members),
+        });
+        lanes.set(members, lane);
+      }
+    }
+    return [...lanes.values()];
+  }
+}
+
+function checkUnits(model: AnyModule, units: readonly AnyModule[]): void {
+  const modules = new Set(model.modules());
+  if ([...modules].some((module) => module.interceptor)) {
+    throw new ShardlineError('state', 'this model is sharded already; build it again to shard it another way');
+  }
+  for (const [position, unit] of units.entries()) {
+    if (!modules.has(unit)) throw new ShardlineError('argument', `unit ${position} is not a module of the model`);
+    const nested = unit.modules().find((module) => module !== unit && units.includes(module));
+    if (nested) throw new ShardlineError('argument', `the unit ${nameOf(nested)} lies inside the unit ${nameOf(unit)}`);
+  }
+}
+
+/** Spreads a model over a mesh. Parameters without values get only their own shard, from their initializer. */
+export function shard<M extends AnyModule>(model: M, mesh: MeshGroups, options?: ShardOptions): ShardedModel<M> {
+  return new ShardedModel(model, mesh, options);
+}

@@ -1,0 +1,209 @@
+import { native } from '../native/index.js';
+import type { Parameter } from '../nn/parameter.js';
+import { type Edge, Node, type NodeCall, type NodeOptions, nextSequence, type Reach } from '../tensor/graph.js';
+import { scope, Tensor } from '../tensor/index.js';
+import { sizeOf } from '../tensor/tensor.js';
+import type { Work } from './group.js';
+import { notAgreed, type ScopedGroup } from './scoped-group.js';
+
+/** The parameters of one unit that are sharded over one group. */
+export interface UnitPart {
+  /** The unit's position in the declared order. */
+  readonly position: number;
+  readonly name: string;
+  readonly parameters: readonly Parameter[];
+}
+
+type Residence = { state: 'sharded' } | { state: 'gathering'; work: Work<Tensor[]> } | { state: 'gathered' };
+
+/** A unit's full parameters during one pass. Their storage is emptied and refilled, so saved views stay valid. */
+class GatheredUnit {
+  readonly values: ReadonlyMap<Parameter, Tensor>;
+  /** Whether any rank's backward pass needs the values again. */
+  regathers = false;
+  #residence: Residence = { state: 'sharded' };
+
+  constructor(
+    readonly part: UnitPart,
+    readonly scoped: ScopedGroup,
+  ) {
+    const unfilled = ({ localShape, dtype, shard }: Parameter): Tensor =>
+      new Tensor(native.unfilled([...localShape], dtype, shard.device)).keep();
+    this.values = new Map(part.parameters.map((parameter) => [parameter, unfilled(parameter)]));
+  }
+
+  prefetch(purpose: string): void {
+    if (this.#residence.state !== 'sharded') return;
+    const parts = this.part.parameters.map(({ shard, localShape }) => ({ shard, shape: [...localShape] }));
+    const work = this.scoped.group.startGather(`${this.part.name} for ${purpose}`, parts).keep();
+    this.#residence = { state: 'gathering', work };
+  }
+
+  awaitGather(): void {
+    if (this.#residence.state !== 'gathering') return;
+    using work = this.#residence.work;
+    this.#residence = { state: 'gathered' };
+    scope(() => {
+      const arrived = work.wait();
+      for (const [i, [parameter, value]] of [...this.values].entries()) {
+        native.refillStorage(value.handle, (arrived[i] as Tensor).handle);
+        parameter.gathered = value;
+      }
+    });
+  }
+
+  reshard(): void {
+    if (this.#residence.state === 'gathering') this.#residence.work.dispose();
+    this.#residence = { state: 'sharded' };
+    for (const [parameter, value] of this.values) {
+      if (!value.disposed) native.emptyStorage(value.handle);
+      if (parameter.gathered === value) parameter.gathered = undefined;
+    }
+  }
+}
+
+const marker = (name: string, run: () => void, onRelease?: () => void): Node => {
+  const rule: NodeOptions['rule'] = () => {
+    run();
+    return [];
+  };
+  return new Node({ name, inputs: [], outputs: [], rule, runsWithoutGradient: true, onRelease });
+};
+
+/**
+ * The gathers and reductions of one group in one forward pass and its backward pass.
+ *
+ * Each group prefetches along its own units only. What a rank launches in a group then depends on nothing but that
+ * group's agreement, so any two ranks launch the collectives that they share in the same order.
+ */
+export class UnitGathers {
+  readonly #units: readonly GatheredUnit[];
+  readonly #scoped: ScopedGroup;
+  /** A tied parameter's gradient goes to its first unit, whose backward comes last, and is reduced once there. */
+  readonly #gradientEdges = new Map<Parameter, Edge>();
+  readonly #regatherNodes: Node[] = [];
+  #onExit: (() => void) | undefined;
+  #reduction: Work<void> | undefined;
+  #inBackward: GatheredUnit | undefined;
+  /** Runs last in the backward pass, and frees all this when the graph goes. Absent if no graph is recorded. */
+  readonly closer: Node | undefined;
+
+  constructor(parts: readonly UnitPart[], scoped: ScopedGroup, recording: boolean) {
+    this.#scoped = scoped;
+    this.#units = parts.map((part) => new GatheredUnit(part, scoped));
+    const finish = (): void => {
+      this.#inBackward?.reshard();
+      this.#awaitReduction();
+    };
+    this.closer = recording ? marker('sharded forward pass', finish, () => this.dispose()) : undefined;
+  }
+
+  enter(position: number): void {
+    const index = this.#units.findIndex(({ part }) => part.position === position);
+    const unit = this.#units[index];
+    if (!unit) return;
+    const purpose = this.closer ? 'the forward pass' : 'a forward pass without gradients';
+    unit.prefetch(purpose);
+    this.#units[index + 1]?.prefetch(purpose);
+    unit.awaitGather();
+    const recordExit = this.closer && this.#record(unit);
+    this.#onExit = () => {
+      unit.reshard();
+      recordExit?.();
+    };
+  }
+
+  exit(): void {
+    this.#onExit?.();
+    this.#onExit = undefined;
+  }
+
+  dispose(): void {
+    this.#reduction?.dispose();
+    for (const node of this.#regatherNodes.splice(0)) node.release();
+    for (const unit of this.#units) {
+      unit.reshard();
+      for (const value of unit.values.values()) value.dispose();
+    }
+  }
+
+  /** Records the unit's reduction now, and returns what records its second gather when the unit ends. */
+  #record(unit: GatheredUnit): () => void {
+    const trained = unit.part.parameters.filter(
+      (parameter) => parameter.trainable && !this.#gradientEdges.has(parameter),
+    );
+    let present: readonly boolean[] = [];
+    let regather: Node | undefined;
+    const began = nextSequence();
+    const readsValues = ({ savedStorages, recomputed }: Reach): boolean =>
+      [...unit.values.values()].some((value) => savedStorages.has(value.storage)) ||
+      recomputed.some((sequence) => sequence > began && sequence < (regather?.sequence ?? 0));
+
+    const reduction: Node = this.#scoped.record(
+      {
+        name: `the gather of ${unit.part.name}`,
+        inputs: trained.map(({ leaf }) => ({ edge: leaf, shape: leaf.shape })),
+        outputs: trained.map(({ leaf, localShape }) => ({ ...leaf, shape: localShape })),
+        validate: ({ edges }) => {
+          const unexpected = trained.find((_, i) => !present[i] && edges.has(reduction.outputs[i] as Edge));
+          if (unexpected) throw notAgreed(String(unexpected));
+        },
+        rule: (call) => {
+          unit.reshard();
+          this.#reduce(unit, trained, present, call);
+          return [];
+        },
+      },
+      {
+        flags: (reach) => [readsValues(reach), ...reduction.outputs.map((output) => reach.edges.has(output))],
+        settle: ([regathers = false, ...reached]) => {
+          present = reached;
+          unit.regathers = regathers;
+          return regathers && regather ? [regather] : [];
+        },
+      },
+    );
+    for (const [i, parameter] of trained.entries()) this.#gradientEdges.set(parameter, reduction.outputs[i] as Edge);
+    for (const [parameter, value] of unit.values) value.track(this.#gradientEdges.get(parameter));
+    return () => {
+      regather = marker(`the second gather of ${unit.part.name}`, () => this.#regather(unit)).retain();
+      this.#regatherNodes.push(regather);
+    };
+  }
+
+  #regather(unit: GatheredUnit): void {
+    this.#inBackward?.reshard();
+    this.#inBackward = unit;
+    const next = this.#units.findLast((earlier) => earlier.regathers && earlier.part.position < unit.part.position);
+    unit.prefetch('the backward pass');
+    next?.prefetch('the backward pass');
+    unit.awaitGather();
+  }
+
+  /** Adds the ranks' gradients straight into this rank's gradient shards, while the next unit computes. */
+  #reduce(
+    unit: GatheredUnit,
+    trained: readonly Parameter[],
+    present: readonly boolean[],
+    { grads, gradients }: NodeCall,
+  ): void {
+    this.#awaitReduction();
+    const parts = trained.flatMap(({ leaf, localShape }, i) => {
+      if (!present[i]) return [];
+      const earlier = gradients.sums.writable(leaf);
+      return {
+        full: grads[i],
+        length: sizeOf(localShape),
+        shard: earlier ?? gradients.sums.zeroed(leaf),
+        accumulate: true,
+      };
+    });
+    this.#reduction = this.#scoped.group.startReduce(`the gradients of ${unit.part.name}`, parts).keep();
+  }
+
+  #awaitReduction(): void {
+    using reduction = this.#reduction;
+    this.#reduction = undefined;
+    reduction?.wait();
+  }
+}

@@ -1,0 +1,206 @@
+import { ShardlineError } from '../native/index.js';
+import { Attention, type Documents, type KeyValueCache } from '../nn/attention.js';
+import { Dropout, type RowKeys } from '../nn/dropout.js';
+import { Embedding } from '../nn/embedding.js';
+import { MixtureOfExperts, type Routing } from '../nn/experts.js';
+import { FeedForward } from '../nn/feed-forward.js';
+import { constant, normal } from '../nn/initializers.js';
+import type { LinearStyle } from '../nn/linear.js';
+import { type AnyModule, Module } from '../nn/module.js';
+import { Norm } from '../nn/norm.js';
+import { Parameter } from '../nn/parameter.js';
+import { scope, type Tensor, tensor } from '../tensor/index.js';
+import * as ops from '../tensor/ops/general.js';
+import { rotaryAngles, rowKeys } from '../tensor/ops/layers.js';
+import { linear } from '../tensor/ops/products.js';
+import type { DecoderConfig, LayerConfig } from './decoder-config.js';
+
+const times = (x: Tensor, factor = 1): Tensor => (factor === 1 ? x : ops.mul(x, factor));
+
+class Input extends Module<[tokens: Tensor, positions: Tensor, keys?: RowKeys]> {
+  readonly tokens: Embedding;
+  readonly positions: Embedding | undefined;
+  readonly dropout: Dropout;
+
+  constructor(readonly config: DecoderConfig) {
+    super();
+    const { vocabularySize, hiddenSize, maxPositions, paddingIndex } = config;
+    const initializer = normal(config.initializerRange);
+    this.tokens = new Embedding(vocabularySize, hiddenSize, { initializer, paddingIndex });
+    this.positions =
+      config.positions.kind === 'learned' ? new Embedding(maxPositions, hiddenSize, { initializer }) : undefined;
+    this.dropout = new Dropout(config.embeddingDropout ?? 0);
+  }
+
+  protected forward(tokens: Tensor, positions: Tensor, keys?: RowKeys): Tensor {
+    const embedded = times(this.tokens.call(tokens), this.config.multipliers?.embedding);
+    return this.dropout.call(this.positions ? ops.add(embedded, this.positions.call(positions)) : embedded, keys);
+  }
+}
+
+/** One layer of a decoder: attention, and then a dense or routed feed-forward part. */
+export class Block extends Module<[hidden: Tensor, documents: Documents], { hidden: Tensor; routing?: Routing }> {
+  readonly attentionNorm: Norm;
+  readonly attention: Attention;
+  readonly attentionDropout: Dropout;
+  readonly feedForwardNorm: Norm;
+  readonly feedForward: FeedForward | MixtureOfExperts;
+  readonly feedForwardDropout: Dropout;
+  readonly #branchFactor: number | undefined;
+
+  constructor(config: DecoderConfig, { attention, feedForward }: LayerConfig) {
+    super();
+    const { hiddenSize, norm, weightLayout, residualDropout = 0 } = config;
+    const style: LinearStyle = (bias) => ({
+      bias: bias && constant(0),
+      initializer: normal(config.initializerRange),
+      weightLayout,
+    });
+    this.attentionNorm = new Norm(hiddenSize, norm);
+    this.attention = new Attention(hiddenSize, attention, style);
+    this.attentionDropout = new Dropout(residualDropout);
+    this.feedForwardNorm = new Norm(hiddenSize, norm);
+    this.feedForward =
+      'experts' in feedForward
+        ? new MixtureOfExperts(hiddenSize, feedForward, style)
+        : new FeedForward(hiddenSize, feedForward, style);
+    this.feedForwardDropout = new Dropout(residualDropout);
+    this.#branchFactor = config.multipliers?.residual;
+  }
+
+  protected forward(hidden: Tensor, documents: Documents): { hidden: Tensor; routing?: Routing } {
+    const { keys } = documents;
+    const attended = this.attentionDropout.call(this.attention.call(this.attentionNorm.call(hidden), documents), keys);
+    const [normed, residual] = this.feedForwardNorm.addAndCall(times(attended, this.#branchFactor), hidden);
+    const { output, routing } =
+      this.feedForward instanceof MixtureOfExperts
+        ? this.feedForward.call(normed, keys)
+        : { output: this.feedForward.call(normed, keys), routing: undefined };
+    return {
+      hidden: ops.add(residual, times(this.feedForwardDropout.call(output, keys), this.#branchFactor)),
+      routing,
+    };
+  }
+}
+
+/** The last norm and the output weight. Calling it gives logits. */
+export class Head extends Module {
+  readonly norm: Norm;
+  /** [vocabulary, hidden] */
+  readonly weight: Parameter;
+  readonly #logitFactor: number | undefined;
+
+  constructor(config: DecoderConfig, embedding: Parameter) {
+    super();
+    this.norm = new Norm(config.hiddenSize, config.norm);
+    this.weight = config.tied ? embedding : new Parameter(embedding.shape, normal(config.initializerRange));
+    this.#logitFactor = config.multipliers?.logits;
+  }
+
+  /** Gives `use` the rows and the weight whose product is the logits, so that it need not form them all. */
+  project<T>(hidden: Tensor, use: (rows: Tensor, weight: Tensor) => T): T {
+    return this.withParameters(() => use(times(this.norm.call(hidden), this.#logitFactor), this.weight.value));
+  }
+
+  protected forward(hidden: Tensor): Tensor {
+    return this.project(hidden, (rows, weight) => linear(rows, weight));
+  }
+}
+
+/** Documents laid end to end. */
+export interface DecoderInput {
+  readonly tokens: Int32Array;
+  /** Where each document starts, and then the number of tokens. */
+  readonly boundaries: readonly number[];
+  /** Keys dropout: the run's seed, and a number for each document that no other in the run has. */
+  readonly random?: { readonly seed: number; readonly exampleIds: readonly number[] };
+  /** For generation: the input is one document that goes on after `length` cached tokens. */
+  readonly past?: { readonly cache: KeyValueCache; readonly length: number };
+}
+
+/** Runs in place of a layer, with its parameters at hand. `run` is the layer's own computation. */
+export type AroundLayer = (call: {
+  index: number;
+  layer: Block;
+  hidden: Tensor;
+  run(hidden: Tensor): Tensor;
+}) => Tensor;
+
+export interface DecoderOutput {
+  /** [tokens, hidden], before the head. */
+  hidden: Tensor;
+  /** One per expert layer. */
+  routings: Routing[];
+}
+
+/** A causal language model. It knows nothing of ranks: sharding is applied to it. */
+export class Decoder extends Module<[input: DecoderInput, aroundLayer?: AroundLayer], DecoderOutput> {
+  readonly input: Input;
+  readonly layers: readonly Block[];
+  readonly head: Head;
+
+  constructor(readonly config: DecoderConfig) {
+    super();
+    this.input = new Input(config);
+    this.layers = config.layers.map((layer) => new Block(config, layer));
+    this.head = new Head(config, this.input.tokens.weight);
+  }
+
+  /** The parts that run one after another. */
+  stages(): AnyModule[] {
+    return [this.input, ...this.layers, this.head];
+  }
+
+  protected forward(input: DecoderInput, aroundLayer?: AroundLayer): DecoderOutput {
+    const { tokens, positions, documents } = this.#upload(input);
+    const routings: Routing[] = [];
+    let hidden = this.input.call(tokens, positions, documents.keys);
+    for (const [index, layer] of this.layers.entries()) {
+      using before = hidden;
+      [hidden] = layer.withParameters(() => {
+        const run = (x: Tensor): Tensor => {
+          const output = layer.call(x, documents);
+          if (output.routing) routings.push(output.routing);
+          return output.hidden;
+        };
+        const after = aroundLayer ? aroundLayer({ index, layer, hidden: before, run }) : run(before);
+        // A view of its own, since a callback may return its input, which is freed here.
+        return [after.reshape(after.shape), routings] as const;
+      });
+    }
+    return { hidden, routings };
+  }
+
+  #upload({ tokens, boundaries, random, past }: DecoderInput): {
+    tokens: Tensor;
+    positions: Tensor;
+    documents: Documents;
+  } {
+    const { config } = this;
+    const { device } = this.head.weight.shard;
+    const positions = new Int32Array(tokens.length);
+    const exampleIds = new Float64Array(tokens.length);
+    for (const [document, start] of boundaries.slice(0, -1).entries()) {
+      const end = Math.min(boundaries[document + 1] ?? start, tokens.length);
+      for (let row = start; row < end; row++) positions[row] = (past?.length ?? 0) + row - start;
+      exampleIds.fill(random?.exampleIds[document] ?? document, start, end);
+    }
+    if (config.positions.kind === 'learned' && positions.some((position) => position >= config.maxPositions)) {
+      throw new ShardlineError(
+        'index',
+        `a document is longer than the model's ${config.maxPositions} positions; shorten it`,
+      );
+    }
+    return scope(() => {
+      const onDevice = tensor(positions, { device });
+      const rope = config.positions.kind === 'rotary' ? config.positions : undefined;
+      const angles = rope && rotaryAngles(onDevice, tensor(rope.inverseFrequencies, { device }), rope.scale);
+      const keys = this.training ? { seed: random?.seed ?? 0, rows: rowKeys(exampleIds, positions) } : undefined;
+      return {
+        tokens: tensor(tokens, { device }),
+        positions: onDevice,
+        documents: { boundaries, angles, keys, cache: past?.cache },
+      };
+    });
+  }
+}

@@ -1,0 +1,117 @@
+import { Owned, type Tensor } from '../tensor/index.js';
+import * as ops from '../tensor/ops/general.js';
+import { rotary } from '../tensor/ops/layers.js';
+import { attention } from '../tensor/ops/products.js';
+import { Dropout, type RowKeys } from './dropout.js';
+import { Linear, type LinearStyle } from './linear.js';
+import { Module } from './module.js';
+import { Norm, type NormOptions } from './norm.js';
+
+/** How the rows of a packed microbatch form documents. */
+export interface Documents {
+  /** Where each document starts, and then the number of rows. */
+  readonly boundaries: readonly number[];
+  readonly angles?: Tensor;
+  readonly keys?: RowKeys;
+  readonly cache?: KeyValueCache;
+}
+
+/** The keys and values of one document's earlier tokens, for generation. */
+export class KeyValueCache extends Owned {
+  readonly #layers = new Map<object, readonly [Tensor, Tensor]>();
+
+  /** Appends to a layer's keys and values, and returns all of them. */
+  extend(layer: object, key: Tensor, value: Tensor): readonly [Tensor, Tensor] {
+    const earlier = this.#layers.get(layer);
+    const join = (before: Tensor | undefined, added: Tensor): Tensor =>
+      (before ? ops.concat([before, added], 0) : added).detach().keep();
+    const all = [join(earlier?.[0], key), join(earlier?.[1], value)] as const;
+    for (const old of earlier ?? []) old.dispose();
+    this.#layers.set(layer, all);
+    return all;
+  }
+
+  protected override release(): void {
+    for (const tensor of [...this.#layers.values()].flat()) tensor.dispose();
+  }
+}
+
+export interface AttentionOptions {
+  readonly heads: number;
+  readonly keyValueHeads: number;
+  readonly headSize: number;
+  /** Multiplies the scores; by default 1/√headSize. */
+  readonly scale?: number;
+  /** A token sees itself and the `window - 1` before it. */
+  readonly window?: number;
+  readonly dropout?: number;
+  readonly inputBias?: boolean;
+  readonly outputBias?: boolean;
+  /** One projection gives queries, keys and values, as in GPT-2. */
+  readonly joinedProjection?: boolean;
+  /** Normalizes queries and keys, over each head or over all heads together. */
+  readonly queryKeyNorm?: NormOptions & { readonly over: 'head' | 'all' };
+  /** Limits the size of queries, keys and values. */
+  readonly clamp?: number;
+}
+
+/** Causal self-attention over packed documents. */
+export class Attention extends Module<[x: Tensor, documents: Documents]> {
+  readonly query: Linear | undefined;
+  readonly key: Linear | undefined;
+  readonly value: Linear | undefined;
+  readonly joined: Linear | undefined;
+  readonly output: Linear;
+  readonly queryNorm: Norm | undefined;
+  readonly keyNorm: Norm | undefined;
+  readonly dropout: Dropout;
+  readonly #widths: readonly [number, number, number];
+
+  constructor(
+    size: number,
+    readonly options: AttentionOptions,
+    style: LinearStyle = (bias) => ({ bias }),
+  ) {
+    super();
+    const { heads, keyValueHeads, headSize, inputBias = false, outputBias = false, queryKeyNorm } = options;
+    const [queryWidth, keyWidth] = [heads * headSize, keyValueHeads * headSize];
+    const projection = (width: number): Linear => new Linear(size, width, style(inputBias));
+    const norm = (width: number): Norm | undefined =>
+      queryKeyNorm && new Norm(queryKeyNorm.over === 'head' ? headSize : width, queryKeyNorm);
+    this.#widths = [queryWidth, keyWidth, keyWidth];
+    if (options.joinedProjection) this.joined = projection(queryWidth + 2 * keyWidth);
+    else [this.query, this.key, this.value] = this.#widths.map(projection);
+    this.output = new Linear(queryWidth, size, style(outputBias));
+    this.queryNorm = norm(queryWidth);
+    this.keyNorm = norm(keyWidth);
+    this.dropout = new Dropout(options.dropout ?? 0);
+  }
+
+  protected forward(x: Tensor, { boundaries, angles, keys, cache }: Documents): Tensor {
+    const { scale, window } = this.options;
+    const projected = this.joined
+      ? ops.split(this.joined.call(x, keys), this.#widths, -1)
+      : [this.query, this.key, this.value].map((projection) => projection?.call(x, keys));
+    const [query, newKey, newValue] = projected as [Tensor, Tensor, Tensor];
+    const queries = this.#heads(query, this.queryNorm, angles); // [tokens, heads, headSize]
+    const fresh = [this.#heads(newKey, this.keyNorm, angles), this.#heads(newValue)] as const;
+    const [key, value] = cache?.extend(this, ...fresh) ?? fresh;
+    const keyBoundaries = cache ? [0, key.dim(0)] : boundaries;
+    const mixed = attention(queries, key, value, {
+      boundaries,
+      keyBoundaries,
+      scale,
+      window,
+      dropout: this.dropout.mask(keys),
+    });
+    return this.output.call(mixed.reshape([x.dim(0), this.#widths[0]]), keys);
+  }
+
+  #heads(projected: Tensor, norm?: Norm, angles?: Tensor): Tensor {
+    const { headSize, queryKeyNorm, clamp } = this.options;
+    const shape = [projected.dim(0), projected.dim(1) / headSize, headSize];
+    const normed = norm?.call(queryKeyNorm?.over === 'head' ? projected.reshape(shape) : projected) ?? projected;
+    const heads = (clamp === undefined ? normed : ops.clamp(normed, -clamp, clamp)).reshape(shape);
+    return angles ? rotary(heads, angles) : heads;
+  }
+}

@@ -1,0 +1,47 @@
+import { ShardlineError } from '../native/index.js';
+import type { Tensor } from '../tensor/index.js';
+import { dropout, randomKey } from '../tensor/ops/layers.js';
+import { Module } from './module.js';
+
+/** What random masks are keyed by, besides a module's path. No layout of ranks or microbatches changes it. */
+export interface RowKeys {
+  readonly seed: number;
+  /** From `ops.rowKeys`: one key per row, made of its example and position. */
+  readonly rows: Tensor;
+}
+
+export interface DropoutMask {
+  probability: number;
+  key: bigint;
+  rowKeys: Tensor;
+}
+
+/** Zeroes random elements in training, and scales up the rest. */
+export class Dropout extends Module<[x: Tensor, keys: RowKeys | undefined]> {
+  constructor(readonly probability: number) {
+    super();
+    if (!(probability >= 0 && probability < 1)) {
+      throw new ShardlineError(
+        'argument',
+        `a dropout probability must be at least 0 and below 1, but is ${probability}`,
+      );
+    }
+  }
+
+  /** For an op that applies the mask itself. Undefined while nothing is dropped. */
+  mask(keys: RowKeys | undefined): DropoutMask | undefined {
+    if (!this.training || this.probability === 0) return undefined;
+    if (!keys) {
+      throw new ShardlineError(
+        'argument',
+        `${this.path || 'dropout'} needs row keys in training; pass them, or call train(false)`,
+      );
+    }
+    return { probability: this.probability, key: randomKey(keys.seed, this.path), rowKeys: keys.rows };
+  }
+
+  protected forward(x: Tensor, keys: RowKeys | undefined): Tensor {
+    const mask = this.mask(keys);
+    return mask ? dropout(x, mask) : x.reshape(x.shape);
+  }
+}

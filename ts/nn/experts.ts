@@ -1,0 +1,119 @@
+import type { Tensor } from '../tensor/index.js';
+import * as ops from '../tensor/ops/general.js';
+import {
+  type ActivationKind,
+  combineRows,
+  dispatchRows,
+  gatedActivation,
+  type RouteOptions,
+  route,
+  sortByExpert,
+} from '../tensor/ops/layers.js';
+import type { RowKeys } from './dropout.js';
+import { FeedForward } from './feed-forward.js';
+import { constant } from './initializers.js';
+import { GroupedLinear, Linear, type LinearStyle } from './linear.js';
+import { Module } from './module.js';
+import { type Initializer, Parameter } from './parameter.js';
+
+/** Rows that are sorted by expert, with the number for each. */
+export interface ExpertRows {
+  readonly rows: Tensor;
+  readonly counts: readonly number[];
+  readonly keys?: RowKeys;
+}
+
+/** Brings rows to the experts that compute them, and returns the results in the rows' order. */
+export interface Dispatcher {
+  dispatch(rows: ExpertRows, compute: (local: ExpertRows) => Tensor): Tensor;
+}
+
+const LOCAL: Dispatcher = { dispatch: (rows, compute) => compute(rows) };
+
+/** A layer's gated experts, stacked. Every parameter below it has the experts as its first dimension. */
+export class Experts extends Module<[ExpertRows]> {
+  /** Each expert's gate rows, and then its up rows. */
+  readonly gateUp: GroupedLinear;
+  readonly down: GroupedLinear;
+  /** Sharding replaces this when the experts are spread over ranks. */
+  dispatcher = LOCAL;
+
+  constructor(
+    readonly count: number,
+    size: number,
+    width: number,
+    readonly activation: ActivationKind,
+    initializer?: Initializer,
+  ) {
+    super();
+    this.gateUp = new GroupedLinear(count, size, 2 * width, initializer);
+    this.down = new GroupedLinear(count, width, size, initializer);
+  }
+
+  protected forward(sorted: ExpertRows): Tensor {
+    return this.dispatcher.dispatch(sorted, ({ rows, counts, keys }) => {
+      const inner = gatedActivation(this.gateUp.call(rows, counts, keys), this.activation);
+      return this.down.call(inner, counts, keys);
+    });
+  }
+}
+
+export interface MixtureOptions {
+  readonly experts: number;
+  readonly width: number;
+  readonly activation: ActivationKind;
+  /** Sigmoid scoring gets a frozen bias, which only decides the choice of experts. */
+  readonly routing: Omit<RouteOptions, 'bias'>;
+  /** An expert that every row goes through. If `gated`, a learned sigmoid weights its output. */
+  readonly shared?: { readonly width: number; readonly gated: boolean };
+}
+
+/** What a router decided. */
+export interface Routing {
+  /** [tokens, topK] */
+  readonly experts: Tensor;
+  /** [tokens, experts] */
+  readonly probabilities: Tensor;
+  /** How many rows went to each expert. */
+  readonly counts: readonly number[];
+}
+
+/** Routed experts with an optional shared one. No token is dropped. */
+export class MixtureOfExperts extends Module<[x: Tensor, keys?: RowKeys], { output: Tensor; routing: Routing }> {
+  readonly router: Linear;
+  readonly routerBias: Parameter | undefined;
+  readonly experts: Experts;
+  readonly shared: FeedForward | undefined;
+  readonly sharedGate: Linear | undefined;
+
+  constructor(
+    size: number,
+    readonly options: MixtureOptions,
+    style: LinearStyle = (bias) => ({ bias }),
+  ) {
+    super();
+    const { experts, width, activation, routing, shared } = options;
+    this.router = new Linear(size, experts, style(false));
+    this.routerBias =
+      routing.scoring === 'sigmoid' ? new Parameter([experts], constant(0), { trainable: false }) : undefined;
+    this.experts = new Experts(experts, size, width, activation, style(false).initializer);
+    this.shared = shared && new FeedForward(size, { width: shared.width, activation }, style);
+    this.sharedGate = shared?.gated ? new Linear(size, 1, style(false)) : undefined;
+  }
+
+  protected forward(x: Tensor, keys?: RowKeys): { output: Tensor; routing: Routing } {
+    const { experts, weights, probabilities } = route(this.router.call(x, keys), {
+      ...this.options.routing,
+      bias: this.routerBias?.value,
+    });
+    const plan = sortByExpert(experts, this.experts.count);
+    const routed = combineRows(this.experts.call({ rows: dispatchRows(x, plan), counts: plan.counts }), weights, plan);
+    return { output: this.#addShared(routed, x, keys), routing: { experts, probabilities, counts: plan.counts } };
+  }
+
+  #addShared(routed: Tensor, x: Tensor, keys?: RowKeys): Tensor {
+    if (!this.shared) return routed;
+    const shared = this.shared.call(x, keys);
+    return ops.add(routed, this.sharedGate ? ops.mul(ops.sigmoid(this.sharedGate.call(x, keys)), shared) : shared);
+  }
+}

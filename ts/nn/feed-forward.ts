@@ -1,0 +1,38 @@
+import type { Tensor } from '../tensor/index.js';
+import { type ActivationKind, activation, gatedActivation } from '../tensor/ops/layers.js';
+
+import type { RowKeys } from './dropout.js';
+import { Linear, type LinearStyle } from './linear.js';
+import { Module } from './module.js';
+
+export interface FeedForwardOptions {
+  readonly width: number;
+  readonly activation: ActivationKind;
+  /** True by default: `down(activation(gate(x)) × up(x))`. Otherwise `down(activation(up(x)))`. */
+  readonly gated?: boolean;
+  readonly bias?: boolean;
+}
+
+export class FeedForward extends Module<[x: Tensor, keys?: RowKeys]> {
+  readonly gate: Linear | undefined;
+  readonly up: Linear;
+  readonly down: Linear;
+  readonly activation: ActivationKind;
+
+  constructor(size: number, options: FeedForwardOptions, style: LinearStyle = (bias) => ({ bias })) {
+    super();
+    const { width, gated = true, bias = false } = options;
+    this.gate = gated ? new Linear(size, width, style(bias)) : undefined;
+    this.up = new Linear(size, width, style(bias));
+    this.down = new Linear(width, size, style(bias));
+    this.activation = options.activation;
+  }
+
+  protected forward(x: Tensor, keys?: RowKeys): Tensor {
+    const up = this.up.call(x, keys);
+    const inner = this.gate
+      ? gatedActivation(this.gate.call(x, keys), up, this.activation)
+      : activation(up, this.activation);
+    return this.down.call(inner, keys);
+  }
+}

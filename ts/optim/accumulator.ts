@@ -1,0 +1,187 @@
+import { CompletedLoss } from '../distributed/completed-loss.js';
+import { native, ShardlineError } from '../native/index.js';
+import type { Parameter } from '../nn/parameter.js';
+import { type Leaf, Reach } from '../tensor/graph.js';
+import { backward, Gradients, Owned, scope, Tensor } from '../tensor/index.js';
+
+export interface AccumulatorOptions {
+  /** Divide by the sum of weights, in place of the count. */
+  weighted?: boolean;
+  /** Gradients are those of `lossScale × loss` until the window is finished. */
+  lossScale?: number;
+  /** The type of the sums, whatever the parameters are stored in; f32 by default. */
+  precision?: 'f32' | 'f64';
+}
+
+/** How much a microbatch adds to the denominator. The weight is by default the count. */
+export interface Share {
+  readonly count?: number | bigint;
+  readonly weight?: number;
+}
+
+/** A microbatch's loss without a loss context: a sum, or a mean that its share multiplies. */
+export type MicrobatchLoss = Share & ({ readonly sum: Tensor } | { readonly mean: Tensor });
+
+export interface FinishedWindow {
+  readonly gradients: Gradients;
+  readonly microbatches: number;
+  readonly count: bigint;
+  readonly weight: number;
+  /** The denominator is zero: there is no mean, and the caller should skip the step. */
+  readonly empty: boolean;
+}
+
+const MAX_COUNT = 2n ** 63n - 1n;
+
+/** Sums gradient shards over the microbatches of a window, and divides once at its end. */
+export class Accumulator extends Owned {
+  readonly weighted: boolean;
+  readonly lossScale: number;
+  readonly precision: 'f32' | 'f64';
+  readonly #parameters: readonly Parameter[];
+  /** How each parameter was placed when the window opened; undefined for a frozen one. */
+  #leaves: (Leaf | undefined)[] = [];
+  #sums: Gradients | undefined;
+  #totals = { microbatches: 0, count: 0n, weight: 0 };
+  #broken = false;
+
+  constructor(
+    parameters: Iterable<Parameter>,
+    { weighted = false, lossScale = 1, precision = 'f32' }: AccumulatorOptions = {},
+  ) {
+    super();
+    this.#parameters = [...parameters];
+    this.weighted = weighted;
+    this.lossScale = lossScale;
+    this.precision = precision;
+    if (!(Number.isFinite(lossScale) && lossScale > 0)) {
+      throw new ShardlineError('argument', `the loss scale is ${lossScale}, but must be finite and above 0`);
+    }
+    if (precision !== 'f32' && precision !== 'f64') {
+      throw new ShardlineError('argument', `a window's precision is ${precision}, but must be f32 or f64`);
+    }
+  }
+
+  get microbatches(): number {
+    return this.#totals.microbatches;
+  }
+
+  get count(): bigint {
+    return this.#totals.count;
+  }
+
+  get weight(): number {
+    return this.#totals.weight;
+  }
+
+  /** Runs a microbatch's backward pass straight into the window. */
+  backward(loss: CompletedLoss | MicrobatchLoss): void {
+    if (loss instanceof CompletedLoss && loss.weighted && !this.weighted) {
+      throw new ShardlineError(
+        'argument',
+        'this loss has weights, but the window only counts; make it with { weighted: true }',
+      );
+    }
+    const value = 'sum' in loss ? loss.sum : loss.mean;
+    const share = this.#checkShare(loss);
+    if (!(value instanceof Tensor) || value.size !== 1 || !value.needsGradient) {
+      throw new ShardlineError(
+        'argument',
+        `the loss is ${value}, but must be a tensor of one element that needs a gradient`,
+      );
+    }
+    this.#checkLeaves([...new Reach(value.edge).edges].filter((edge) => !edge.node));
+    const scale = this.lossScale * ('sum' in loss ? 1 : this.weighted ? share.weight : Number(share.count));
+    // A mean of nothing is usually NaN, which a zero factor would not remove.
+    this.#change(share, (into) => scale === 0 || backward(value, { into, scale }));
+  }
+
+  /** Adds gradients that were computed elsewhere: those of a microbatch's sum, without the loss scale. */
+  add(gradients: Gradients, share: Share): void {
+    const checked = this.#checkShare(share);
+    const leaves = [...gradients.sums.keys()];
+    this.#checkLeaves(leaves);
+    this.#change(checked, ({ sums }) => {
+      for (const leaf of leaves) {
+        const target = sums.writable(leaf) ?? sums.zeroed(leaf);
+        native.addInto(target.handle, (gradients.sums.peek(leaf) as Tensor).handle, gradients.scale * this.lossScale);
+      }
+    });
+  }
+
+  /**
+   * Hands over the gradients and starts a new window. 'mean' divides by the loss scale and the denominator; 'sum'
+   * leaves both in. Absent gradients stay absent.
+   */
+  finish(as: 'mean' | 'sum' = 'mean'): FinishedWindow {
+    this.#checkLeaves([]);
+    const totals = this.#totals;
+    const denominator = this.weighted ? totals.weight : Number(totals.count);
+    const gradients = new Gradients({ precision: this.precision });
+    const { sums } = this.#sums ?? gradients;
+    for (const leaf of [...sums.keys()]) gradients.sums.add(leaf, sums.peek(leaf) as Tensor);
+    if (as === 'mean') gradients.scale = denominator === 0 ? 0 : 1 / (this.lossScale * denominator);
+    this.reset();
+    return { ...totals, gradients, empty: denominator === 0 };
+  }
+
+  /** Drops what the window holds. */
+  reset(): void {
+    this.#sums?.dispose();
+    this.#sums = undefined;
+    this.#totals = { microbatches: 0, count: 0n, weight: 0 };
+    this.#broken = false;
+  }
+
+  #change({ count, weight }: { count: bigint; weight: number }, write: (sums: Gradients) => unknown): void {
+    this.#sums ??= new Gradients({ precision: this.precision }).keep();
+    const sums = this.#sums;
+    this.#broken = true;
+    scope(() => void write(sums));
+    this.#broken = false;
+    this.#totals = { microbatches: this.microbatches + 1, count: this.count + count, weight: this.weight + weight };
+  }
+
+  #checkShare({ count, weight = Number(count) }: Share): { count: bigint; weight: number } {
+    if (count === undefined && !this.weighted)
+      throw new ShardlineError('argument', "a counted window needs each microbatch's count");
+    const exact =
+      typeof count === 'bigint' || count === undefined || Number.isSafeInteger(count) ? BigInt(count ?? 0) : -1n;
+    if (exact < 0n || this.count + exact > MAX_COUNT) {
+      throw new ShardlineError(
+        'argument',
+        `the count is ${count}, but must be a whole number from 0 that fits in 64 bits`,
+      );
+    }
+    if (!(weight >= 0 && Number.isFinite(this.weight + weight))) {
+      throw new ShardlineError('argument', `the weight is ${weight}, but must be finite and not negative`);
+    }
+    return { count: exact, weight };
+  }
+
+  /** Throws unless the window is sound, and all of `leaves` belong to its trainable parameters. */
+  #checkLeaves(leaves: readonly Leaf[]): void {
+    if (this.disposed) throw new ShardlineError('freed', 'this window was used after it was freed');
+    if (this.#broken)
+      throw new ShardlineError('state', 'a backward pass failed halfway through this window; reset() it');
+    const current = this.#parameters.map((parameter) => (parameter.trainable ? parameter.leaf : undefined));
+    if (this.microbatches === 0) this.#leaves = current;
+    const changed = this.#parameters.find((_, i) => current[i] !== this.#leaves[i]);
+    if (changed) {
+      throw new ShardlineError(
+        'state',
+        `${changed} was moved, frozen or thawed inside a window; finish() or reset() it first`,
+      );
+    }
+    const known = new Set(current);
+    const stray = leaves.find((leaf) => !known.has(leaf));
+    if (!stray) return;
+    const frozen = this.#parameters.find((parameter) => parameter.leaf === stray);
+    const whose = frozen ? `${frozen}, which is frozen` : "something that is not one of this window's parameters";
+    throw new ShardlineError('argument', `there is a gradient for ${whose}`);
+  }
+
+  protected override release(): void {
+    this.reset();
+  }
+}

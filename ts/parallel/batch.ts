@@ -1,0 +1,97 @@
+import { ShardlineError } from '../native/index.js';
+
+type Row = ArrayLike<number>;
+
+interface Identified {
+  /** A number for each document that no other in the run has. Dropout is keyed by it, so a model with dropout needs it. */
+  readonly exampleIds?: readonly number[];
+}
+
+/** Documents laid end to end. Attention, positions and the label shift stop at their boundaries. */
+export interface PackedBatch extends Identified {
+  readonly tokens: Row;
+  /** Where each document starts, and then the number of tokens. */
+  readonly boundaries: readonly number[];
+  /** Aligned with `tokens`; by default the tokens themselves. */
+  readonly labels?: Row;
+}
+
+/** [batch, time]. Padding is removed before the model runs, so it costs nothing and changes nothing. */
+export interface PaddedBatch extends Identified {
+  readonly tokens: readonly Row[];
+  /** 0 marks padding, on either side. */
+  readonly mask?: readonly Row[];
+  readonly labels?: readonly Row[];
+}
+
+export type Batch = PackedBatch | PaddedBatch;
+
+export interface TargetOptions {
+  /** The label of a row without a target; -100 by default. */
+  ignoreIndex?: number;
+  /** True by default: a row predicts the next label of its document. False if the labels are shifted already. */
+  shift?: boolean;
+}
+
+/** A batch in the form that the model computes with. */
+export interface Rows {
+  readonly tokens: Int32Array;
+  readonly boundaries: readonly number[];
+  /** The label that each row predicts, or the ignore index. */
+  readonly targets: Int32Array;
+  /** The number of targets in each document. */
+  readonly targetCounts: readonly number[];
+}
+
+function integers(name: string, values: Row): Int32Array {
+  const exact = Int32Array.from(values);
+  const odd = exact.findIndex((value, i) => value !== values[i]);
+  if (odd >= 0) throw new ShardlineError('index', `${name}[${odd}] is ${values[odd]}, which is not a token id`);
+  return exact;
+}
+
+function unpad({ tokens, mask, labels = tokens }: PaddedBatch): Required<Omit<PackedBatch, 'exampleIds'>> {
+  if (tokens.length > 0 && typeof tokens[0] !== 'object') {
+    throw new ShardlineError('shape', 'a batch needs rows of tokens, or else flat tokens with `boundaries`');
+  }
+  for (const [name, rows] of Object.entries({ mask: mask ?? tokens, labels })) {
+    if (rows.length !== tokens.length || rows.some((row, i) => row.length !== tokens[i]?.length)) {
+      throw new ShardlineError('shape', `a padded batch's ${name} must have the shape of its tokens`);
+    }
+  }
+  const real = (rows: readonly Row[]): number[][] =>
+    rows.map((row, i) => Array.from(row).filter((_, time) => !mask || mask[i]?.[time]));
+  const documents = real(tokens);
+  const boundaries = [0];
+  for (const { length } of documents) boundaries.push((boundaries.at(-1) ?? 0) + length);
+  return { tokens: documents.flat(), labels: real(labels).flat(), boundaries };
+}
+
+function checkBoundaries(boundaries: readonly number[], tokens: number): void {
+  const ordered = boundaries.every((at, i) => Number.isInteger(at) && at >= (boundaries[i - 1] ?? 0));
+  if (!ordered || boundaries[0] !== 0 || boundaries.at(-1) !== tokens) {
+    throw new ShardlineError('shape', `boundaries must rise from 0 to the ${tokens} tokens, but are [${boundaries}]`);
+  }
+}
+
+export function rowsOf(batch: Batch, { ignoreIndex = -100, shift = true }: TargetOptions): Rows {
+  const { tokens, boundaries, labels = tokens } = 'boundaries' in batch ? batch : unpad(batch);
+  checkBoundaries(boundaries, tokens.length);
+  if (labels.length !== tokens.length) {
+    throw new ShardlineError('shape', `a batch has ${tokens.length} tokens, but ${labels.length} labels`);
+  }
+  if (batch.exampleIds && batch.exampleIds.length !== boundaries.length - 1) {
+    throw new ShardlineError(
+      'shape',
+      `a batch has ${boundaries.length - 1} documents, but ${batch.exampleIds.length} example ids`,
+    );
+  }
+  const exactTokens = integers('tokens', tokens);
+  const targets = integers('labels', labels);
+  const targetCounts = boundaries.slice(1).map((end, document) => {
+    const own = targets.subarray(boundaries[document], end);
+    if (shift) own.copyWithin(0, 1).fill(ignoreIndex, -1);
+    return own.reduce((count, target) => count + Number(target !== ignoreIndex), 0);
+  });
+  return { tokens: exactTokens, boundaries, targets, targetCounts };
+}

@@ -1,0 +1,133 @@
+import type { CompletedLoss } from '../distributed/completed-loss.js';
+import { abandonOnError, inStage } from '../distributed/failure.js';
+import { HybridContext, type LossContext } from '../distributed/loss-context.js';
+import type { MeshGroups } from '../distributed/mesh.js';
+import type { ScopedGroup } from '../distributed/scoped-group.js';
+import { ShardedModel, type ShardOptions } from '../distributed/sharding.js';
+import type { AroundLayer, Decoder } from '../models/decoder.js';
+import { ShardlineError } from '../native/index.js';
+import { Dropout } from '../nn/dropout.js';
+import type { LossTerms } from '../nn/losses.js';
+import { scope, type Tensor, tensor } from '../tensor/index.js';
+import * as ops from '../tensor/ops/general.js';
+import { balancingLoss } from '../tensor/ops/layers.js';
+import { linearCrossEntropy } from '../tensor/ops/products.js';
+import { type Batch, type Rows, rowsOf, type TargetOptions } from './batch.js';
+
+/** What an objective works with. Rows are the batch's tokens in order, without padding. */
+export interface HeadInput extends Rows {
+  /** [rows, hidden], normalized. The logits are `hidden · headᵀ`. */
+  readonly hidden: Tensor;
+  /** [vocabulary, hidden], gathered. */
+  readonly head: Tensor;
+  /** For each expert layer, how many of this rank's rows went to each expert. */
+  readonly expertLoad: readonly (readonly number[])[];
+  /** The sum of each document's balancing loss times its weight, which by default is its number of targets. */
+  balancingLoss(weights?: readonly number[]): Tensor;
+}
+
+/** A per-layer callback's view: the gathered layer, the hidden state, and the groups for collectives of its own. */
+export type LayerCall = Parameters<AroundLayer>[0] & {
+  context: LossContext;
+  /** With a hybrid context, its scoped expert group. */
+  expert: ScopedGroup | undefined;
+};
+
+export interface RunOptions extends TargetOptions {
+  /** Runs in place of each layer, and returns the next hidden state. `run(hidden)` is the layer's own computation. */
+  layer?: (call: LayerCall) => Tensor;
+}
+
+export interface LossOptions extends RunOptions {
+  /** The caller's loss in place of causal cross-entropy: weighted terms, or a sum with its count. */
+  objective?: (input: HeadInput) => LossTerms | { sum: Tensor; count: number | bigint };
+  labelSmoothing?: number;
+  /** The coefficient of the balancing loss in the causal loss; by default the model's own. */
+  routerAuxLoss?: number;
+  onExpertLoad?: (load: HeadInput['expertLoad']) => void;
+}
+
+export interface ShardDecoderOptions extends Omit<ShardOptions, 'units'> {
+  /** Recomputes each layer's activations in the backward pass. */
+  recompute?: boolean;
+}
+
+/** A decoder on a mesh. The input embedding, each layer and the head are its units. */
+export class ShardedDecoder extends ShardedModel<Decoder> {
+  readonly #seed: number;
+  readonly #dropouts: readonly Dropout[];
+
+  constructor(decoder: Decoder, mesh: MeshGroups, { recompute, ...options }: ShardDecoderOptions = {}) {
+    super(decoder, mesh, { ...options, units: decoder.stages() });
+    if (recompute !== undefined) for (const layer of decoder.layers) layer.recomputes = recompute;
+    this.#seed = options.seed ?? 0;
+    this.#dropouts = decoder
+      .modules()
+      .filter((module) => module instanceof Dropout)
+      .filter(({ probability }) => probability > 0);
+  }
+
+  /** Runs a batch up to the head, and returns what `use` makes of it. The context stays open. */
+  run<T>(context: LossContext, batch: Batch, use: (input: HeadInput) => T, options: RunOptions = {}): T {
+    return this.forward(context, (decoder) => {
+      const rows = rowsOf(batch, options);
+      const { layer } = options;
+      const expert = context instanceof HybridContext ? context.expert : undefined;
+      const input = { ...rows, random: { seed: this.#seed, exampleIds: this.#exampleIds(batch, rows) } };
+      const { hidden, routings } = decoder.call(input, layer && ((call) => layer({ ...call, context, expert })));
+      const balance = (weights = rows.targetCounts): Tensor =>
+        routings.length > 0 ? balancingLoss(routings, rows.boundaries, weights) : tensor(0, { device: hidden.device });
+      const expertLoad = routings.map(({ counts }) => counts);
+      return decoder.head.project(hidden, (normed, head) =>
+        inStage('objective', () => use({ ...rows, hidden: normed, head, expertLoad, balancingLoss: balance })),
+      );
+    });
+  }
+
+  /**
+   * Runs a batch and completes the context. The causal loss includes the balancing loss, and reports
+   * `'crossEntropy'` without it.
+   */
+  loss(context: LossContext, batch: Batch, options: LossOptions = {}): CompletedLoss {
+    const { objective, onExpertLoad } = options;
+    return scope(() => {
+      const use = (input: HeadInput): LossTerms | { sum: Tensor; count: number | bigint; crossEntropy?: Tensor } => {
+        onExpertLoad?.(input.expertLoad);
+        return objective ? objective(input) : this.#causalLoss(input, options);
+      };
+      const result = this.run(context, batch, use, options);
+      abandonOnError(context.coordinator, () => {
+        if (typeof result === 'object' && result && ('values' in result || 'sum' in result)) return;
+        throw new ShardlineError(
+          'objective',
+          'the objective must return { values, normalizers, valid } or { sum, count }',
+        );
+      });
+      if ('values' in result) return context.completeTerms(result);
+      const { sum, count, crossEntropy } = result;
+      return context.complete(sum, count, { report: crossEntropy && { crossEntropy } });
+    });
+  }
+
+  #causalLoss(input: HeadInput, options: LossOptions): { sum: Tensor; count: number; crossEntropy: Tensor } {
+    const { ignoreIndex, labelSmoothing, routerAuxLoss = this.model.config.routerAuxLoss ?? 0 } = options;
+    const { sum, count } = linearCrossEntropy(input.hidden, input.head, input.targets, { ignoreIndex, labelSmoothing });
+    const balances = routerAuxLoss !== 0 && input.expertLoad.length > 0;
+    return {
+      sum: balances ? ops.add(sum, ops.mul(input.balancingLoss(), routerAuxLoss)) : sum,
+      count,
+      crossEntropy: sum,
+    };
+  }
+
+  #exampleIds({ exampleIds }: Batch, { tokens }: Rows): readonly number[] {
+    if (exampleIds || tokens.length === 0 || !this.#dropouts.some(({ training }) => training)) return exampleIds ?? [];
+    const fix = 'give the batch `exampleIds`, a number for each document that no other in the run has';
+    throw new ShardlineError('argument', `this model has dropout, whose masks are keyed by example; ${fix}`);
+  }
+}
+
+/** Spreads a decoder over a mesh. Each rank loads or initializes only its own shards. */
+export function shardDecoder(decoder: Decoder, mesh: MeshGroups, options?: ShardDecoderOptions): ShardedDecoder {
+  return new ShardedDecoder(decoder, mesh, options);
+}
