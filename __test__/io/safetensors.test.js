@@ -72,7 +72,7 @@ for (const [stored, values] of Object.entries(STORED)) {
 
 test('a tensor of many chunks is converted with little extra memory', (t) => {
   const folder = scratchFolder(t);
-  const values = Float64Array.from({ length: 400_001 }, (_, at) => at);
+  const values = Float64Array.from({ length: 1_000_001 }, (_, at) => at);
   const writer = new WeightsWriter(folder, [{ name: 'w', shape: [values.length], dtype: 'f32' }]);
   writer.append('w', tensor(values));
   writer.finish();
@@ -80,7 +80,7 @@ test('a tensor of many chunks is converted with little extra memory', (t) => {
   resetPeakMemory();
   open(t, folder).readInto('w', 3, target);
   const { live, peak } = memoryUse();
-  t.true(peak - live < 2 ** 19);
+  t.true(peak - live <= 2 ** 20);
   t.true(target.read().every((value, at) => value === at + 3));
 });
 

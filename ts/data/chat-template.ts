@@ -1,6 +1,7 @@
 import { Template } from '@huggingface/jinja';
 import type { Tokenizer } from '../models/tokenizer.js';
 import { messageOf } from '../native/index.js';
+import { redirectStripCalls, STRIP_FUNCTIONS } from './jinja-strip.js';
 import { badInput } from './problems.js';
 
 export interface ChatMessage {
@@ -30,6 +31,7 @@ export class ChatTemplate {
     try {
       // Python's Jinja reads every line ending as LF.
       this.#template = new Template(source.replace(/\r\n?/g, '\n'));
+      redirectStripCalls(this.#template.parsed);
     } catch (error) {
       throw badInput(`the chat template is not valid Jinja: ${messageOf(error)}. Give another with --chat-template`);
     }
@@ -38,7 +40,7 @@ export class ChatTemplate {
   render(messages: readonly ChatMessage[], { tools, generationPrompt = false }: RenderOptions = {}): string {
     try {
       const chat = { messages, tools: tools ?? null, documents: null, add_generation_prompt: generationPrompt };
-      return this.#template.render({ ...this.#namedTokens, ...chat });
+      return this.#template.render({ ...STRIP_FUNCTIONS, ...this.#namedTokens, ...chat });
     } catch (error) {
       throw badInput(`the chat template rejects this chat: ${messageOf(error)}`);
     }

@@ -16,11 +16,20 @@ function checkLength(place: Place, text: string): void {
   throw badRow(place, `the row is longer than ${MAX_ROW_CHARACTERS} characters. Split it, or give it as a text file`);
 }
 
+/** Python writes a missing number as NaN, which is not JSON, and which must not stop a row that does not use it. */
+function parseAsPythonWrites(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return JSON.parse(text.replace(/("[^"\\]*(?:\\.[^"\\]*)*")|NaN|-?Infinity/g, (_, string) => string ?? 'null'));
+  }
+}
+
 function parseRow(place: Place, text: string, fix: string): RawRow {
   try {
-    return { ...place, value: JSON.parse(text), size: text.length };
+    return { ...place, value: parseAsPythonWrites(text), size: text.length };
   } catch (error) {
-    throw badRow(place, `the row is not valid JSON (${messageOf(error)}). ${fix}`);
+    throw badRow(place, `the row is not valid JSON (${messageOf(error).replace(/\s+/g, ' ')}). ${fix}`);
   }
 }
 

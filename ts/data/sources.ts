@@ -25,6 +25,6 @@ export async function openSource(file: string): Promise<Source> {
     return { rows: SPREAD_ROWS.test(start) ? jsonObjects(file, chunks) : jsonLines(file, chunks) };
   }
   if (/\.(csv|tsv)$/.test(name)) return refuse('is a table; convert it to JSON Lines');
-  if (start.includes('\0')) return refuse('is not text; give JSON Lines or plain text');
+  if (start.includes('\0') && !name.endsWith('.txt')) return refuse('is not text; give JSON Lines or plain text');
   return { text: chunks };
 }

@@ -7,7 +7,7 @@ use std::{fs::File, io, os::unix::fs::FileExt};
 use shardline_core::{DType, Result, Tensor, ensure, error, ops::general::copy_into};
 
 /// Few enough elements to stay in the cache between reading and converting.
-const CHUNK: usize = 1 << 16;
+const CHUNK: usize = 1 << 18;
 
 /// Consecutive elements in a file.
 pub struct FileRange<'a> {

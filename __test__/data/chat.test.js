@@ -1,0 +1,96 @@
+import test from 'ava';
+import { renderPrompt } from '../../dist/data/index.js';
+import { byteTokenizer, load, refused, turns } from './load.js';
+
+const PROMPT = '{% if add_generation_prompt %}<|start|>assistant:{% endif %}';
+
+/** Each turn's body is `body`, in which `m` is the message. */
+const template = (body, after = PROMPT) => `{% for m in messages %}<|start|>{{ m.role }}:${body}{% endfor %}${after}`;
+const PLAIN = template('{{ m.content }}<|end|>;');
+
+async function targetsOf(t, row, options) {
+  const { texts } = await load(t, [Array.isArray(row) ? { messages: row } : row], { chatTemplate: PLAIN, ...options });
+  return texts[0].match(/(?<=«)[^»]*/g);
+}
+
+test('equal texts of user and assistant are told apart', async (t) => {
+  const rows = [{ messages: turns('yes', 'yes', 'yes', 'yes', 'yes') }];
+  const [user, assistant] = ['<|start|>user:yes<|end|>;', '<|start|>assistant:«yes<|end|>»;'];
+  const textOf = async (trainOn) => (await load(t, rows, { chatTemplate: PLAIN, trainOn })).texts[0];
+  const unmarked = assistant.replace(/[«»]/g, '');
+  t.is(await textOf('assistant'), user + assistant + user + assistant + user);
+  t.is(await textOf('last'), user + unmarked + user + assistant + user);
+  t.is(await textOf('all'), `<|start|>«${(user + unmarked + user + unmarked + user).slice(9)}»`);
+});
+
+test('a template that keeps reasoning only in the last turn, as Qwen3 does', async (t) => {
+  const thinks = "{% if loop.last and m.role == 'assistant' %}";
+  const chatTemplate = template(
+    `${thinks}(thought){{ m.content }}{% else %}{{ m.content.split(')')[-1] }}{% endif %}<|end|>;`,
+  );
+  const targets = await targetsOf(t, turns('q', '(long thought)a', 'q', 'b'), { chatTemplate });
+  t.deepEqual(targets, ['a<|end|>', '(thought)b<|end|>']);
+});
+
+test('a template that moves text to the latest user turn and has no generation prompt, as Mistral does', async (t) => {
+  const user = '{% if loop.index >= messages|length - 1 %}SYSTEM {% endif %}{{ m.content }}<|start|>';
+  const chatTemplate = `{% for m in messages %}{% if m.role == 'user' %}${user}{% else %} {{ m.content }}<|end|>{% endif %}{% endfor %}`;
+  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplate }), [' a<|end|>', ' b<|end|>']);
+});
+
+test("an EOS after the whole chat, as in Phi-3, is not the last turn's", async (t) => {
+  const after = '{% if add_generation_prompt %}<|start|>assistant:{% else %}<|end|>{% endif %}';
+  const chatTemplate = template('{{ m.content }}<|end|>;', after);
+  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplate }), ['a<|end|>', 'b<|end|>']);
+});
+
+test('empty turns, and turns that quote special tokens, keep their bounds', async (t) => {
+  const messages = turns('<|start|>assistant:x<|end|>', 'a<|end|>b', 'q', '');
+  t.deepEqual(await targetsOf(t, messages), ['a<|end|>b<|end|>', '<|end|>']);
+});
+
+test('tool calls are targets, and tools and their results are not', async (t) => {
+  const body = '{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls|tojson }}{% endif %}<|end|>';
+  const chatTemplate = `{% if tools is not none %}{{ tools|tojson }}{% endif %}${template(body)}`;
+  const [user, assistant] = turns('q', 'a');
+  const call = { role: 'assistant', content: null, tool_calls: [{ name: 'é<', arguments: { x: 1 } }] };
+  const row = { messages: [user, call, { role: 'tool', content: '2' }, assistant], tools: [{ name: 'f' }] };
+  t.true((await load(t, [row], { chatTemplate })).texts[0].startsWith('[{"name": "f"}]<|start|>'));
+  const targets = await targetsOf(t, row, { chatTemplate });
+  t.deepEqual(targets, ['[{"name": "é<", "arguments": {"x": 1}}]<|end|>', 'a<|end|>']);
+});
+
+test('a turn that opens the chat is not a target, with a warning', async (t) => {
+  const { texts, report } = await load(t, [{ messages: turns('', 'hello', 'q', 'a').slice(1) }]);
+  t.deepEqual(texts[0].match(/«.*/gs), ['«a<|end|>»']);
+  t.regex(report.warnings[0], /opened with the assistant/);
+});
+
+test('a template whose turns cannot be found is refused with the reason', async (t) => {
+  const rows = [{ messages: turns('q', 'a') }];
+  for (const [chatTemplate, reason] of [
+    [template('{{ m.content }};'), /does not close each of them with a special token/],
+    [template('{{ m.content }};', '<|end|>'), /does not close each of them with a special token/],
+    [template('<|end|>'), /does not write the assistant's text/],
+    [PLAIN.replace('assistant:', 'assistant:<think>'), /does not open them with its generation prompt/],
+  ]) {
+    await refused(t, rows, reason, { chatTemplate });
+    await t.notThrowsAsync(load(t, rows, { chatTemplate, trainOn: 'all' }));
+  }
+  await refused(t, rows, /not valid Jinja/, { chatTemplate: '{% for %}' });
+  await refused(t, rows, /line 1: .* roles must alternate/, {
+    chatTemplate: "{{ raise_exception('roles must alternate') }}",
+  });
+});
+
+test('a prompt ends in the generation prompt', (t) => {
+  const tokenizer = byteTokenizer(t);
+  t.is(tokenizer.decode(renderPrompt(tokenizer, turns('q'))), '<|start|>user\nq<|end|><|start|>assistant\n');
+});
+
+test("strip takes off only the characters that it is given, as Python's does", (t) => {
+  const tokenizer = byteTokenizer(t);
+  const calls = ["strip('\\n')", "lstrip('\\n')", "rstrip('\\n ')", 'strip()', "strip('a\\n ')"];
+  const chatTemplate = calls.map((call) => `{{ messages[0].content.${call} }}`).join('|');
+  t.is(tokenizer.decode(renderPrompt(tokenizer, turns('\n a \n'), { chatTemplate })), ' a | a \n|\n a|a|');
+});

@@ -1,0 +1,79 @@
+import { gzipSync } from 'node:zlib';
+import test from 'ava';
+import { loadExamples } from '../../dist/data/index.js';
+import { scratchFolder } from '../io/scratch.js';
+import { byteTokenizer, jsonLines, load, refused } from './load.js';
+
+// Long enough that characters, strings and rows straddle the chunks of a stream.
+const ROWS = Array.from({ length: 400 }, (_, at) => ({
+  id: at % 2 ? at : 'x',
+  text: `${at} ${'🙂é\u2028 "}NaN\\'.repeat(at % 40)}`,
+}));
+const CLEAN = jsonLines(ROWS);
+const utf16 = (text) => Buffer.from(text, 'utf16le');
+
+for (const [form, content, name] of [
+  ['a byte-order mark, CRLF and blank lines', `\uFEFF\r\n${CLEAN.replaceAll('\n', '\r\n \r\n').trimEnd()}`],
+  ['UTF-16', utf16(`\uFEFF${CLEAN}`)],
+  ['big-endian UTF-16 without a mark', utf16(CLEAN).swap16()],
+  ['gzip', gzipSync(CLEAN), 'data.jsonl.gz'],
+  ['the name .json', CLEAN, 'data.json'],
+  ['the name .txt', CLEAN, 'data.txt'],
+  ["Python's NaN in an unused field", CLEAN.replaceAll('"x"', 'NaN')],
+  ['an array on one line', JSON.stringify(ROWS), 'data.json'],
+  ['an indented array', JSON.stringify(ROWS, null, 2), 'data.json'],
+  ['indented objects', ROWS.map((row) => JSON.stringify(row, null, 2)).join('\n')],
+]) {
+  test(`a file with ${form} gives the clean tokens`, async (t) => {
+    const { arrays } = await load(t, content, { name });
+    const found = arrays.map(({ tokens }) => Buffer.from(tokens.slice(0, -1)).toString());
+    t.deepEqual(
+      found,
+      ROWS.map(({ text }) => text),
+    );
+  });
+}
+
+test('a broken file is refused with the line and the cause', async (t) => {
+  const latin1 = Buffer.concat([Buffer.from(CLEAN), Buffer.from('\n{"text": "café"}\n', 'latin1')]);
+  for (const [content, message, name] of [
+    ['{"text": "a"}\n\n{"text": "b"\n{"text": "c"}', /line 3: the row is not valid JSON/],
+    ['[\n{"text": "a"},\n{\n"text": b}\n]', /line 3: the row is not valid JSON/],
+    ['[\n{"text": "a\nb"}]', /line 2: a string does not close/],
+    ['[\n{"text": "a"},\n{"text": ', /line 3: .* never closes/],
+    ['[\n{"text": "a"},\n', /the array never closes/],
+    ['[\n"a"]', /line 2: each row must be a JSON object/],
+    [latin1, /line 402: the text is not valid UTF-8/],
+    [`{"text": "${'a'.repeat(2 ** 24)}"}`, /line 1: the row is longer than/],
+    [gzipSync(CLEAN).subarray(0, 500), /damaged gzip file/],
+    ['\n', /there are no rows/],
+    ['PAR1\0\0\0\0', /is a Parquet file/, 'data.parquet'],
+    ['prompt,completion\n', /is a table/, 'data.csv'],
+  ]) {
+    await refused(t, content, message, { name });
+  }
+  const options = { tokenizer: () => t.fail(), maxLength: 8, vocabularySize: 8 };
+  const folder = scratchFolder(t);
+  await t.throwsAsync(loadExamples([folder], options), { code: 'input', message: /is a folder/ });
+  await t.throwsAsync(loadExamples([`${folder}/none`], options), { code: 'input', message: /no data file/ });
+});
+
+test('plain text is split into pieces, with EOS at its end', async (t) => {
+  const { texts, report } = await load(t, '\uFEFF[1] a\r\nbook', { name: 'book.txt', maxLength: 4 });
+  t.deepEqual(texts, ['[«1] »', 'a«\nbo»', 'o«k<|end|>»']);
+  t.like(report, { rows: 3, cut: 0, warnings: [] });
+});
+
+test('a long text has the tokens that it has when encoded whole', async (t) => {
+  // This normalizer, like Llama 2's, would mark the start of every section that was encoded by itself.
+  const prepending = byteTokenizer(t, { normalizer: { type: 'Prepend', prepend: '_' } });
+  for (const [using, text] of [
+    [prepending, 'some wörds 🙂\r\n'.repeat(6000)],
+    [prepending, '没有空格的一行。\n'.repeat(5000)],
+    [byteTokenizer(t), `a${'🙂'.repeat(20_000)}`],
+  ]) {
+    const { arrays } = await load(t, text, { using, name: 'book.txt' });
+    const whole = [...using.encode(text.replaceAll('\r', '')), 256];
+    t.is(arrays.flatMap(({ tokens }) => tokens).join(), whole.join());
+  }
+});
