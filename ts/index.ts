@@ -1,11 +1,41 @@
-export * from './data/index.js';
-export { type GatherPart, Group, type ReducePart, type Reduction, Work } from './distributed/group.js';
+export {
+  Batches,
+  type BatchItem,
+  cutMicrobatches,
+  type DataReport,
+  type Examples,
+  loadExamples,
+  pack,
+  renderPrompt,
+} from './data/index.js';
+export { CompletedLoss } from './distributed/completed-loss.js';
+export { CompletionError } from './distributed/completion.js';
+export { Group } from './distributed/group.js';
 export { type LaunchOptions, type LaunchResult, launch } from './distributed/launch.js';
-export { isLaunched, type WorldOptions, world } from './distributed/world.js';
-export { type DownloadProgress, HubError, type ResolveOptions, resolveModel } from './models/hub.js';
-export { Weights, type WeightsEntry, WeightsWriter } from './models/safetensors.js';
-export { Tokenizer, writeByteTokenizer } from './models/tokenizer.js';
+export {
+  HybridContext,
+  type HybridContextOptions,
+  LossContext,
+  type LossContextOptions,
+} from './distributed/loss-context.js';
+export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
+export type { ScopedGroup } from './distributed/scoped-group.js';
+export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding.js';
+export { isLaunched, world } from './distributed/world.js';
+export { Decoder } from './models/decoder.js';
+export type { DecoderConfig } from './models/decoder-config.js';
+export { HubError } from './models/hub.js';
+export { Tokenizer } from './models/tokenizer.js';
 export { type ErrorCode, ShardlineError } from './native/index.js';
-export { Module } from './nn/module.js';
-export { type Initializer, type InitialRange, Parameter, type Region } from './nn/parameter.js';
+export * as nn from './nn.js';
+export * as ops from './ops.js';
+export { Accumulator, type AccumulatorOptions, type FinishedWindow } from './optim/accumulator.js';
+export type { Batch, PackedBatch, PaddedBatch } from './parallel/batch.js';
+export {
+  type HeadInput,
+  type LayerCall,
+  type LossOptions,
+  type ShardedDecoder,
+  shardDecoder,
+} from './parallel/sharded-decoder.js';
 export * from './tensor/index.js';
