@@ -1,3 +1,35 @@
-//! Optimizer updates.
+//! Optimizer updates. A [`Batch`] is checked when it is made and written later, so that ranks can vote in between.
 
-pub trait UpdateKernels {}
+mod algorithm;
+mod batch;
+pub mod formula;
+
+pub use algorithm::{Algorithm, Rule, check_amount};
+pub use batch::{Batch, Slot, State};
+
+use crate::{Result, Tensor};
+
+/// One slot's share of a launch. All tensors are flat and have the weight's size.
+pub struct Update<'a> {
+    pub formula: Option<formula::Formula>,
+    pub weight: &'a Tensor,
+    pub state: &'a State,
+    /// At the first step the state's memory is dirty: its slots start from this value, the master from the weight,
+    /// and their padding becomes zero.
+    pub initial_state: Option<f32>,
+    /// The elements from here on are padding, which no formula reads or writes.
+    pub length: usize,
+    /// `None` stands for zeros.
+    pub gradient: Option<&'a Tensor>,
+    /// The formula sees `clamp(factor · gradient, -bound, bound)`.
+    pub factor: f64,
+    pub bound: f32,
+}
+
+pub trait UpdateKernels {
+    /// The sum of squares of each f32 or f64 tensor, accumulated in f64.
+    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;
+
+    /// Runs all updates in one launch. It allocates no device memory, so only a broken device can make it fail.
+    fn update(&self, updates: &[&Update]) -> Result<()>;
+}
