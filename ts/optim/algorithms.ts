@@ -1,0 +1,141 @@
+import { type AlgorithmSpec, native, ShardlineError } from '../native/index.js';
+import type { Tensor } from '../tensor/index.js';
+
+export type AlgorithmOptions = Readonly<Record<string, number | boolean | string | readonly number[]>>;
+
+/** How a group's parameters are updated. Make one with `adamw` and its siblings, or with `defineAlgorithm`. */
+export interface Algorithm {
+  readonly name: string;
+  /** Every option, defaults included, as plain JSON. */
+  readonly options: AlgorithmOptions;
+  /** The names of the f32 tensors that it keeps for each parameter. */
+  readonly slots: readonly string[];
+  /** The rate of a group that gives none. */
+  readonly defaultLr: number;
+  /** @internal */
+  readonly spec: AlgorithmSpec;
+  /** @internal Only an algorithm written in TypeScript has this. */
+  readonly update?: ElementwiseUpdate<string>;
+}
+
+interface CommonOptions {
+  weightDecay?: number;
+  /** Climbs the gradient. */
+  maximize?: boolean;
+}
+
+export interface AdamOptions extends CommonOptions {
+  betas?: readonly [number, number];
+  eps?: number;
+  amsgrad?: boolean;
+  /** Spares a weight from decay where it and the new first moment have opposite signs. */
+  cautious?: boolean;
+}
+
+export interface SgdOptions extends CommonOptions {
+  momentum?: number;
+  dampening?: number;
+  nesterov?: boolean;
+}
+
+export interface AdagradOptions extends CommonOptions {
+  lrDecay?: number;
+  initialAccumulatorValue?: number;
+  eps?: number;
+}
+
+export interface RmspropOptions extends CommonOptions {
+  alpha?: number;
+  eps?: number;
+  momentum?: number;
+  centered?: boolean;
+}
+
+export interface AdanOptions extends CommonOptions {
+  betas?: readonly [number, number, number];
+  eps?: number;
+  /** Decays as AdamW does, in place of dividing by 1 + lr · weightDecay. */
+  noProx?: boolean;
+}
+
+/** A misspelt option would otherwise train quietly with the default. */
+export function refuseUnknown(op: string, given: object, known: readonly string[]): void {
+  const unknown = Object.keys(given).find((key) => !known.includes(key));
+  if (unknown === undefined) return;
+  const fix = unknown === 'lr' ? 'give the rate to the group' : `use ${known.join(', ')}`;
+  throw new ShardlineError('argument', `${op}: there is no option ${unknown}; ${fix}`);
+}
+
+const kindOf = (value: unknown): string =>
+  Array.isArray(value) ? `[${value.map(kindOf).join(', ')}]` : value === null ? 'null' : typeof value;
+
+function builtIn(name: string, defaultLr: number, given: object, ownDefaults: AlgorithmOptions): Algorithm {
+  const defaults = { weightDecay: 0, maximize: false, ...ownDefaults };
+  refuseUnknown(name, given, Object.keys(defaults));
+  const chosen = Object.fromEntries(Object.entries(given).filter(([, value]) => value !== undefined));
+  const options = Object.freeze(structuredClone({ ...defaults, ...chosen }));
+  for (const [key, value] of Object.entries(defaults)) {
+    const [needed, found] = [kindOf(value), kindOf(chosen[key] === undefined ? value : chosen[key])];
+    if (found !== needed) throw new ShardlineError('argument', `${name}: ${key} must be ${needed}, not ${found}`);
+  }
+  const spec = { name, ...options };
+  return { name, options, slots: native.algorithmSlots(spec), defaultLr, spec };
+}
+
+const ADAM = { betas: [0.9, 0.999], eps: 1e-8, amsgrad: false, cautious: false };
+
+/** `torch.optim.AdamW`: the rate is 1e-3 and the weight decay 0.01 unless you say otherwise. */
+export const adamw = (options: AdamOptions = {}): Algorithm =>
+  builtIn('adamw', 1e-3, options, { ...ADAM, weightDecay: 0.01 });
+
+/** `torch.optim.Adam`, whose weight decay is added to the gradient. */
+export const adam = (options: AdamOptions = {}): Algorithm => builtIn('adam', 1e-3, options, ADAM);
+
+/** `torch.optim.SGD`. */
+export const sgd = (options: SgdOptions = {}): Algorithm =>
+  builtIn('sgd', 1e-3, options, { momentum: 0, dampening: 0, nesterov: false });
+
+/** `torch.optim.Adagrad`. */
+export const adagrad = (options: AdagradOptions = {}): Algorithm =>
+  builtIn('adagrad', 1e-2, options, { lrDecay: 0, initialAccumulatorValue: 0, eps: 1e-10 });
+
+/** `torch.optim.RMSprop`. */
+export const rmsprop = (options: RmspropOptions = {}): Algorithm =>
+  builtIn('rmsprop', 1e-2, options, { alpha: 0.99, eps: 1e-8, momentum: 0, centered: false });
+
+/** Adaptive Nesterov momentum. */
+export const adan = (options: AdanOptions = {}): Algorithm =>
+  builtIn('adan', 1e-3, options, { betas: [0.98, 0.92, 0.99], eps: 1e-8, noProx: false });
+
+/** Flat f32 tensors of one size, which hold the same elements of a parameter. */
+export interface Elements<Slot extends string> {
+  readonly weight: Tensor;
+  readonly state: Readonly<Record<Slot, Tensor>>;
+}
+
+/** Gives the new weight and state. The gradient is already unscaled and clipped, and `step` counts from 1. */
+export type ElementwiseUpdate<Slot extends string> = (
+  current: Elements<Slot> & { readonly gradient: Tensor; readonly lr: number; readonly step: number },
+) => Elements<Slot>;
+
+export interface AlgorithmDefinition<Slot extends string> {
+  name: string;
+  /** What `update` depends on, for records and for the check that all ranks agree. */
+  options?: AlgorithmOptions;
+  /** Each starts at zero. */
+  slots: readonly Slot[];
+  /** By default 1e-3. */
+  defaultLr?: number;
+  /** Is called on pieces of any size, and also as a rehearsal, so it must be elementwise and free of side effects. */
+  update: ElementwiseUpdate<Slot>;
+}
+
+/** An algorithm written with tensor ops. It shards, clips, and saves its state as the built-in ones do. */
+export function defineAlgorithm<const Slot extends string>(definition: AlgorithmDefinition<Slot>): Algorithm {
+  const { name, options = {}, slots, defaultLr = 1e-3, update } = definition;
+  if (typeof update !== 'function' || !Array.isArray(slots) || new Set(slots).size !== slots.length) {
+    throw new ShardlineError('argument', `defineAlgorithm: ${name} needs an update function and distinct slot names`);
+  }
+  const spec = { name: `${name} ${JSON.stringify(options)}`, customSlots: [...slots] };
+  return { name, options, slots: native.algorithmSlots(spec), defaultLr, spec, update };
+}
