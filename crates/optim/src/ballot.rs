@@ -1,10 +1,17 @@
 //! The one exchange of a step.
 
+use shardline_comm::Group;
 use shardline_core::{Error, ErrorKind, Result, ensure, error};
 
 /// An all-gather of small messages, which may differ in length.
 pub trait Channel {
     fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>>;
+}
+
+impl Channel for Group {
+    fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Group::exchange(self, label, message)
+    }
 }
 
 /// No channel stands for a single process.
@@ -41,6 +48,12 @@ pub fn refuse(channel: &impl Channel, code: &str, reason: &str) -> Result<()> {
     let kind = KINDS.iter().position(|kind| kind.code() == code).unwrap_or(0);
     let message: Vec<_> = [REFUSED, kind as u8].into_iter().chain(reason.bytes().take(MAX_REASON)).collect();
     channel.exchange(LABEL, &message).map(drop)
+}
+
+/// Refuses the step because of `error`, which stays the better report even if the exchange fails too.
+pub fn share_failure(channel: &impl Channel, error: Error) -> Error {
+    let _ = refuse(channel, error.kind.code(), &error.message);
+    error
 }
 
 impl Ballot {

@@ -9,5 +9,5 @@
 mod ballot;
 mod step;
 
-pub use ballot::{Channel, refuse};
-pub use step::{Clip, Group, Outcome, Shard, step};
+pub use ballot::{Channel, refuse, share_failure};
+pub use step::{Clip, ParameterGroup, Outcome, Shard, step};

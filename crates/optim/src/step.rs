@@ -1,9 +1,9 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use shardline_core::ops::update::{Algorithm, Batch, Slot, State, check_amount};
-use shardline_core::{Error, Result, Tensor, ensure};
+use shardline_core::{Result, Tensor, ensure};
 
-use crate::ballot::{Ballot, Channel, refuse};
+use crate::ballot::{Ballot, Channel, share_failure};
 
 const OP: &str = "optimizer step";
 
@@ -17,7 +17,7 @@ pub enum Clip {
 }
 
 /// Parameters that are updated alike.
-pub struct Group {
+pub struct ParameterGroup {
     pub algorithm: Algorithm,
     pub rate: f64,
     pub clip: Option<Clip>,
@@ -48,14 +48,11 @@ pub struct Outcome {
 }
 
 /// Updates each shard whose parameter has a gradient on any rank, and gives it state if it has none. Gradients are
-/// first multiplied by `scale`. Every rank of `channel` calls this, or else [`refuse`].
-pub fn step(channel: &impl Channel, groups: &mut [Group], scale: f64) -> Result<Outcome> {
-    let refused = |error: &Error| {
-        // This rank's own failure is the better report, even if the exchange fails too.
-        let _ = refuse(channel, error.kind.code(), &error.message);
-    };
-    let states = candidate_states(groups).inspect_err(refused)?;
-    let (batch, ballot) = prepare(groups, &states, scale).inspect_err(refused)?;
+/// first multiplied by `scale`. Every rank of `channel` calls this, or else [`refuse`](crate::refuse).
+pub fn step(channel: &impl Channel, groups: &mut [ParameterGroup], scale: f64) -> Result<Outcome> {
+    let refused = |error| share_failure(channel, error);
+    let states = candidate_states(groups).map_err(refused)?;
+    let (batch, ballot) = prepare(groups, &states, scale).map_err(refused)?;
     let outcome = decide(groups, &ballot.count(channel)?, scale);
     batch.write(&outcome.factors)?;
 
@@ -66,24 +63,24 @@ pub fn step(channel: &impl Channel, groups: &mut [Group], scale: f64) -> Result<
     Ok(outcome)
 }
 
-fn shards_of(groups: &[Group]) -> impl Iterator<Item = (&Group, &Shard)> {
+fn shards_of(groups: &[ParameterGroup]) -> impl Iterator<Item = (&ParameterGroup, &Shard)> {
     groups.iter().flat_map(|group| group.shards.iter().map(move |shard| (group, shard)))
 }
 
 /// Before the exchange, any parameter may turn out to have a gradient elsewhere. Memory that is not needed after all is
 /// returned untouched.
-fn candidate_states(groups: &[Group]) -> Result<Vec<State>> {
-    let state = |(group, shard): (&Group, &Shard)| match &shard.state {
+fn candidate_states(groups: &[ParameterGroup]) -> Result<Vec<State>> {
+    let state = |(group, shard): (&ParameterGroup, &Shard)| match &shard.state {
         Some(state) => Ok(state.clone()),
         None => State::allocate(&group.algorithm, &shard.weight, group.masters),
     };
     shards_of(groups).map(state).collect()
 }
 
-fn prepare<'a>(groups: &'a [Group], states: &'a [State], scale: f64) -> Result<(Batch<'a>, Ballot)> {
+fn prepare<'a>(groups: &'a [ParameterGroup], states: &'a [State], scale: f64) -> Result<(Batch<'a>, Ballot)> {
     check_amount(OP, "the gradients' scale", scale)?;
     let mut settings = DefaultHasher::new();
-    for Group { algorithm, rate, clip, masters, shards } in groups {
+    for ParameterGroup { algorithm, rate, clip, masters, shards } in groups {
         check_amount(OP, "the rate", *rate)?;
         if let Some(Clip::Value(limit) | Clip::ParameterNorm(limit) | Clip::ModelNorm(limit)) = *clip {
             ensure!(limit > 0.0, Argument, "{OP}: the clipping limit is {limit}, but must be above 0");
@@ -114,12 +111,12 @@ fn prepare<'a>(groups: &'a [Group], states: &'a [State], scale: f64) -> Result<(
     Ok((batch, Ballot { settings: settings.finish(), squares }))
 }
 
-fn decide(groups: &[Group], squares: &[Option<f64>], scale: f64) -> Outcome {
+fn decide(groups: &[ParameterGroup], squares: &[Option<f64>], scale: f64) -> Outcome {
     let norm = squares.iter().flatten().fold(0.0, |total, square| total + square).sqrt();
     // Updates compute in f32, where a greater norm is infinite.
     let norm = if norm > f64::from(f32::MAX) { f64::INFINITY } else { norm };
     let shrink = |limit: f64, norm: f64| (limit / (norm + 1e-6)).min(1.0);
-    let factor = |group: &Group, square: f64| match group.clip {
+    let factor = |group: &ParameterGroup, square: f64| match group.clip {
         Some(Clip::ModelNorm(limit)) => scale * shrink(limit, norm),
         Some(Clip::ParameterNorm(limit)) => scale * shrink(limit, square.sqrt()),
         Some(Clip::Value(_)) | None => scale,

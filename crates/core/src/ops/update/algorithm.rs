@@ -18,7 +18,7 @@ pub enum Rule {
     RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool },
     Adan { betas: [f64; 3], eps: f64, no_prox: bool },
     /// The caller computes this update itself. The kernel only sets up the state, at the first step.
-    Custom { slots: Vec<String> },
+    Custom { name: String, slots: Vec<String> },
 }
 
 /// Kernels compute in f32, so "finite" means finite there.
@@ -29,7 +29,7 @@ pub fn check_amount(op: &str, name: &str, value: f64) -> Result<()> {
 }
 
 impl Algorithm {
-    pub fn name(&self) -> &'static str {
+    pub fn name(&self) -> &str {
         match self.rule {
             Rule::Adam { decoupled: true, .. } => "adamw",
             Rule::Adam { .. } => "adam",
@@ -37,7 +37,7 @@ impl Algorithm {
             Rule::Adagrad { .. } => "adagrad",
             Rule::RmsProp { .. } => "rmsprop",
             Rule::Adan { .. } => "adan",
-            Rule::Custom { .. } => "a custom algorithm",
+            Rule::Custom { ref name, .. } => name,
         }
     }
 
@@ -83,7 +83,7 @@ impl Algorithm {
                 &[("square_avg", true), ("grad_avg", centered), ("momentum_buffer", momentum > 0.0)]
             }
             Rule::Adan { .. } => &[("exp_avg", true), ("exp_avg_diff", true), ("exp_avg_sq", true), ("previous_grad", true)],
-            Rule::Custom { ref slots } => return slots.iter().map(String::as_str).collect(),
+            Rule::Custom { ref slots, .. } => return slots.iter().map(String::as_str).collect(),
         };
         kept.iter().filter(|(_, kept)| *kept).map(|(name, _)| *name).collect()
     }
