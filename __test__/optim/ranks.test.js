@@ -1,0 +1,68 @@
+import test from 'ava';
+import { runRanks } from '../support/ranks.js';
+import { runs } from './on-ranks.js';
+import { assertClose, joined } from './support.js';
+
+const on = (count, name, args) => runRanks(count, new URL('on-ranks.js', import.meta.url).href, name, args);
+
+for (const count of [1, 2, 3, 5]) {
+  test.serial(`every algorithm and option follows its reference for 50 steps on ${count} ranks`, async (t) => {
+    const ranks = await on(count, 'trainAll');
+    t.deepEqual(ranks.flatMap((rank) => rank.error ?? []), []);
+    for (const [index, { weights, slots, ...run }] of runs.entries()) {
+      const snapshots = ranks.map((rank) => rank[index]);
+      for (const [name, expected] of Object.entries({ weights, ...slots })) {
+        const { values, padding } = joined(snapshots, (part) => (name === 'weights' ? part.weight : part.slots[name]));
+        assertClose(t, values, expected, `${name} of ${JSON.stringify(run)}`);
+        t.true(padding.every((value) => value === 0));
+      }
+      for (const parts of snapshots) {
+        t.deepEqual(Object.keys(parts[0].slots).sort(), Object.keys(slots).sort());
+        t.deepEqual(parts.map((part) => part.step), [50, 50, 33]);
+      }
+    }
+  });
+}
+
+test.serial('shards [3] and [4] are clipped to [0.6, 0.8], not each on its own', async (t) => {
+  const ranks = await on(2, 'clipAcrossShards');
+  for (const kind of [0, 1]) {
+    assertClose(t, ranks.flatMap((rank) => [rank[kind].gradNorm, -rank[kind].weight]), [5, 0.6, 5, 0.8]);
+  }
+});
+
+test.serial('a gradient on one rank means zeros on the others, and none anywhere means no state', async (t) => {
+  const [[first, unused], [second, alsoUnused]] = await on(2, 'voteOnPresence');
+  assertClose(t, [...first.weight, ...second.weight], [0.25, 0.75]);
+  t.like(second, { step: 1, slots: { exp_avg: [0] } });
+  for (const part of [unused, alsoUnused]) t.deepEqual(part, { length: 1, weight: [1] });
+});
+
+test.serial('what goes wrong on one rank stops the step on all, and the next step works', async (t) => {
+  for (const rank of await on(3, 'failOnOneRank')) {
+    t.deepEqual(rank, {
+      rate: { code: 'argument', changed: false },
+      otherRate: { code: 'collective', changed: false },
+      infinite: { applied: false, changed: false },
+      algorithm: { code: 'shape', changed: false },
+      good: { applied: true, changed: true },
+    });
+  }
+});
+
+test.serial('unsharded state loads exactly onto any layout, and training goes on as if it had not stopped', async (t) => {
+  const [saved, ...others] = await on(3, 'resume', { first: 1, last: 5 });
+  t.deepEqual(others, [saved, saved]);
+  t.deepEqual(await on(4, 'resume', { saved, first: 6, last: 5 }), [saved, saved, saved, saved]);
+  const [resumed] = await on(4, 'resume', { saved, first: 6, last: 12 });
+  const [straight] = await on(1, 'resume', { first: 1, last: 12 });
+  const numbers = (states) => Object.values(states).flatMap(({ step, slots, master }) => [step, master, ...Object.values(slots)].flat());
+  t.is(numbers(straight).length, 57);
+  assertClose(t, numbers(resumed), numbers(straight), 'the final state', 1e-7);
+});
+
+test.serial('a lost peer changes nothing here, and state can no longer be exported', async (t) => {
+  const [{ before, after, codes, consistent }] = await on(2, 'loseAPeer');
+  t.deepEqual(after, before);
+  t.deepEqual({ codes, consistent }, { codes: ['transport', 'state'], consistent: false });
+});
