@@ -1,0 +1,70 @@
+// Times an AdamW step on the SmolLM2-135M shape, beside this machine's memory bandwidth and PyTorch's fused step.
+// Usage: node scripts/bench/optimizer.js [--threads N] [--python PATH_TO_A_PYTHON_WITH_TORCH]
+import { execFileSync } from 'node:child_process';
+import { availableParallelism } from 'node:os';
+import { fileURLToPath } from 'node:url';
+import { parseArgs } from 'node:util';
+import { adamw, Gradients, Optimizer, Parameter, scope, setThreads, Tensor } from '../../dist/index.js';
+import { native } from '../../dist/native/index.js';
+
+const REPEATS = 12;
+const [HIDDEN, KEYS, INNER, VOCABULARY, LAYERS] = [576, 192, 1536, 49152, 30];
+const LAYER = [1, 1, HIDDEN, KEYS, KEYS, HIDDEN, INNER, INNER, INNER];
+const SIZES = [VOCABULARY, 1, ...Array(LAYERS).fill(LAYER).flat()].map((rows) => rows * HIDDEN);
+const ELEMENTS = SIZES.reduce((total, size) => total + size);
+
+const filled = (size, value, dtype = 'f32') => new Tensor(native.full([size], value, dtype, 'cpu'));
+
+/** The best time in seconds, which other load on the machine disturbs least. */
+function best(body) {
+  const once = () => {
+    const began = performance.now();
+    body();
+    return (performance.now() - began) / 1000;
+  };
+  return Math.min(...Array.from({ length: REPEATS }, once));
+}
+
+/** Bytes read and written per second by in-place sweeps, which like the step write only lines that they have read. */
+function bandwidth() {
+  const [a, b] = [filled(ELEMENTS, 1), filled(ELEMENTS, 1)];
+  const scaling = (8 * ELEMENTS) / best(() => native.scaleInto(a.handle, 0.99));
+  return Math.max(scaling, (12 * ELEMENTS) / best(() => native.addInto(a.handle, b.handle, 1)));
+}
+
+function timeStep(dtype) {
+  const gradients = new Gradients();
+  const parameters = SIZES.map((size) => new Parameter([size], () => filled(size, 0.5, dtype), { dtype }));
+  for (const parameter of parameters) {
+    parameter.place({});
+    gradients.set(parameter, filled(parameter.size, 0.01));
+  }
+  const optimizer = new Optimizer([{ parameters, algorithm: adamw() }], { clipNorm: 1 });
+  const seconds = best(() => optimizer.step(gradients));
+  for (const parameter of parameters) parameter.dispose();
+  return seconds;
+}
+
+const options = { threads: { type: 'string', default: `${availableParallelism()}` }, python: { type: 'string' } };
+const { threads, python } = parseArgs({ options }).values;
+setThreads(Number(threads));
+
+// Bytes per element: the norm reads 4; the update reads 16, and writes 12 and any half weight.
+const rows = [
+  ['Shardline, f32, with clipping', scope(() => timeStep('f32')), 32],
+  ['Shardline, bf16 and master, with clipping', scope(() => timeStep('bf16')), 34],
+];
+let peak = scope(bandwidth);
+if (python) {
+  const script = fileURLToPath(new URL('optimizer.py', import.meta.url));
+  const input = JSON.stringify({ sizes: SIZES, threads: Number(threads), repeats: REPEATS });
+  const peer = JSON.parse(execFileSync(python, [script], { input, encoding: 'utf8' }));
+  rows.push(['PyTorch fused, f32, no clipping', peer.step, 28], ['PyTorch fused, f32, with clipping', peer.clipped, 40]);
+  peak = Math.max(peak, peer.bandwidth);
+}
+
+console.log(`${ELEMENTS} elements, ${threads} threads, memory bandwidth ${(peak / 1e9).toFixed(1)} GB/s`);
+for (const [name, seconds, bytes] of rows) {
+  const share = Math.round((100 * bytes * ELEMENTS) / seconds / peak);
+  console.log(`${name.padEnd(44)}${(seconds * 1000).toFixed(1).padStart(8)} ms${`${share}`.padStart(6)}% of bandwidth`);
+}
