@@ -38,4 +38,5 @@ export {
   type ShardedDecoder,
   shardDecoder,
 } from './parallel/sharded-decoder.js';
+export * from './optim/index.js';
 export * from './tensor/index.js';

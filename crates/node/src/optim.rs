@@ -1,13 +1,13 @@
 //! Optimizer steps.
 
-use napi::bindgen_prelude::ExternalRef;
+use napi::bindgen_prelude::External;
 use napi_derive::napi;
-use shardline_comm::Group;
 use shardline_core::ops::update::{Algorithm, Rule, State};
 use shardline_core::{self as core, error};
 use shardline_optim::{Clip, ParameterGroup, Shard};
 
 use crate::boundary::{Handle, Result, guard, optional_tensor, register, size, tensor, tensors};
+use crate::comm::groups::NativeGroup;
 
 /// An algorithm's name and its options. TypeScript fills in the defaults.
 #[napi(object, object_to_js = false)]
@@ -153,9 +153,9 @@ pub fn algorithm_slots(spec: AlgorithmSpec) -> Result<Vec<String>> {
 }
 
 #[napi]
-pub fn optimizer_step(ranks: Option<ExternalRef<Group>>, groups: Vec<StepGroup>, scale: f64) -> Result<StepOutcome> {
+pub fn optimizer_step(ranks: Option<&External<NativeGroup>>, groups: Vec<StepGroup>, scale: f64) -> Result<StepOutcome> {
     guard(|| {
-        let channel = ranks.as_deref();
+        let channel = ranks.map(|ranks| &**ranks);
         let groups: core::Result<Vec<_>> = groups.into_iter().map(StepGroup::group).collect();
         let mut groups = groups.map_err(|error| shardline_optim::share_failure(&channel, error))?;
         let outcome = shardline_optim::step(&channel, &mut groups, scale)?;
@@ -174,6 +174,6 @@ pub fn optimizer_step(ranks: Option<ExternalRef<Group>>, groups: Vec<StepGroup>,
 
 /// Stands in for `optimizerStep` on a rank that cannot take the step, and makes it fail on the others.
 #[napi]
-pub fn refuse_optimizer_step(ranks: ExternalRef<Group>, code: String, reason: String) -> Result<()> {
-    guard(|| shardline_optim::refuse(&*ranks, &code, &reason))
+pub fn refuse_optimizer_step(ranks: &External<NativeGroup>, code: String, reason: String) -> Result<()> {
+    guard(|| shardline_optim::refuse(&**ranks, &code, &reason))
 }
