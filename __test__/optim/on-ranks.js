@@ -1,11 +1,10 @@
-// What each rank does in the tests beside this file.
+// What each rank does in ranks.test.js, which first compiles the Lion example.
+import { lion } from '../../build/lion/lion.js';
 import * as shardline from '../../dist/index.js';
-import { referenceRuns } from './reference.js';
-import { fixture, gradientsOf, makeParameters, parameterOf, plainState, STEPS, snapshot, train, values } from './support.js';
+import { runs } from './reference.js';
+import { gradientsOf, makeParameters, parameterOf, plainState, STEPS, snapshot, train, values } from './support.js';
 
 const { adamw, defineAlgorithm, Optimizer, sgd, tensor } = shardline;
-
-export const runs = [...fixture.runs, ...referenceRuns];
 
 /** The runs take turns with the gradients' precision and scale, which must change nothing. */
 export function trainAll(group) {
@@ -91,6 +90,17 @@ export function resume(group, { saved = {}, first, last }) {
   optimizer.loadState(new Map(states));
   train(optimizer, parameters, first, last);
   return Object.fromEntries([...optimizer.exportState()].map(([path, state]) => [path, plainState(state)]));
+}
+
+export function exportUnrelated(group) {
+  const parameters = [parameterOf('own', [1, 2])];
+  const optimizer = new Optimizer([{ parameters, algorithm: adamw() }], { group });
+  optimizer.step(gradientsOf(parameters, [[1, group.rank]]));
+  try {
+    return optimizer.exportState();
+  } catch ({ message }) {
+    return { error: { message } };
+  }
 }
 
 export function loseAPeer(group) {

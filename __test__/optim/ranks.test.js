@@ -1,9 +1,16 @@
+import { execFileSync } from 'node:child_process';
 import test from 'ava';
 import { runRanks } from '../support/ranks.js';
-import { runs } from './on-ranks.js';
+import { runs } from './reference.js';
 import { assertClose, joined } from './support.js';
 
 const on = (count, name, args) => runRanks(count, new URL('on-ranks.js', import.meta.url).href, name, args);
+
+test.before('compile the Lion example', () => {
+  const settings = '--ignoreConfig --strict --skipLibCheck --module nodenext --target es2023 --lib esnext --types node';
+  const files = '--rootDir examples --outDir build/lion examples/lion.ts';
+  execFileSync('npx', `tsc ${settings} ${files}`.split(' '), { cwd: new URL('../..', import.meta.url), stdio: 'inherit' });
+});
 
 for (const count of [1, 2, 3, 5]) {
   test.serial(`every algorithm and option follows its reference for 50 steps on ${count} ranks`, async (t) => {
@@ -59,6 +66,10 @@ test.serial('unsharded state loads exactly onto any layout, and training goes on
   const numbers = (states) => Object.values(states).flatMap(({ step, slots, master }) => [step, master, ...Object.values(slots)].flat());
   t.is(numbers(straight).length, 57);
   assertClose(t, numbers(resumed), numbers(straight), 'the final state', 1e-7);
+});
+
+test.serial('state is not unsharded when ranks hold different parameters under one path', async (t) => {
+  for (const { error } of await on(2, 'exportUnrelated')) t.regex(error.message, /ranks count 4 elements of .* own/);
 });
 
 test.serial('a lost peer changes nothing here, and state can no longer be exported', async (t) => {

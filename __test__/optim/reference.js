@@ -1,5 +1,5 @@
 // f64 references for what torch.optim lacks. Each updates one element: (weight, gradient, state, step) => weight.
-import { SHAPES, STEPS, values } from './support.js';
+import { fixture, SHAPES, STEPS, values } from './support.js';
 
 const average = (old, value, beta) => beta * (old ?? 0) + (1 - beta) * value;
 
@@ -49,7 +49,8 @@ function run(rule, name, options, lr, clip) {
   return { name, options, lr, clip, weights: elements.map(({ weight }) => weight), slots: Object.fromEntries(slots) };
 }
 
-export const referenceRuns = [
+export const runs = [
+  ...fixture.runs,
   run(adan, 'adan', {}),
   run(adan, 'adan', { betas: [0.9, 0.8, 0.95], eps: 1e-3, weightDecay: 0.5 }, 0.03),
   run(adan, 'adan', { weightDecay: 0.5, noProx: true, maximize: true }, 0.03),

@@ -6,6 +6,7 @@ import { refuseUnknown } from './algorithms.js';
 import { applyCustom, type CustomUpdate, rehearse } from './custom-update.js';
 import { checkAmount, type ParameterGroup, type ParameterGroupOptions, resolveGroups } from './groups.js';
 import {
+  checkCoverage,
   checkForm,
   checkState,
   exportTensor,
@@ -102,9 +103,12 @@ export class Optimizer extends Owned {
   exportState(form: StateForm = 'unsharded'): Map<string, ParameterState> {
     checkForm(form);
     this.#requireConsistent('exportState');
+    const members = this.#membersByPath();
+    const stateful = [...members.values()].map(({ parameter }) => parameter).filter((one) => this.#states.has(one));
+    if (form === 'unsharded') checkCoverage(stateful, this.#ranks);
     return scope(() => {
       const exported = new Map<string, ParameterState>();
-      for (const [path, { parameter }] of this.#membersByPath()) {
+      for (const [path, { parameter }] of members) {
         const state = this.#states.get(parameter);
         if (state) exported.set(path, mapTensors(state, (held) => exportTensor(held, parameter, form, this.#ranks)));
       }

@@ -1,7 +1,7 @@
 import type { Group } from '../distributed/group.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
-import { scope, Tensor } from '../tensor/index.js';
+import { scope, Tensor, tensor } from '../tensor/index.js';
 import { formatShape, sameShape } from '../tensor/tensor.js';
 import type { ParameterGroup } from './groups.js';
 
@@ -17,6 +17,8 @@ export interface ParameterState {
 
 /** Unsharded tensors have their parameter's logical shape. Sharded ones are flat, and hold this rank's region. */
 export type StateForm = 'unsharded' | 'sharded';
+
+const LABEL = 'optimizer state';
 
 export function checkForm(form: StateForm): void {
   if (form === 'unsharded' || form === 'sharded') return;
@@ -37,6 +39,17 @@ export const tensorsOf = ({ slots, master }: ParameterState): Tensor[] =>
 
 export const copyOf = (source: Tensor): Tensor => new Tensor(native.cast(source.handle, 'f32'));
 
+/** Unsharding adds up the ranks' counted regions, which is right only if those make up each parameter once. */
+export function checkCoverage(parameters: readonly Parameter[], group: Group | undefined): void {
+  const lengths = parameters.map(({ region }) => (region.counted || !group ? region.length : 0));
+  const totals = group ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64' }), 'sum', LABEL).toArray()) : lengths;
+  for (const [index, parameter] of parameters.entries()) {
+    if (totals[index] === parameter.size) continue;
+    const problem = `the optimizer's ranks count ${totals[index]} elements of ${parameter}, which has ${parameter.size}`;
+    throw new ShardlineError('unsupported', `exportState: ${problem}; export the 'sharded' form`);
+  }
+}
+
 /** A copy of one state tensor without padding: this rank's region, or the whole from all ranks. */
 export function exportTensor(held: Tensor, parameter: Parameter, form: StateForm, group: Group | undefined): Tensor {
   const { start, length, counted } = parameter.region;
@@ -46,7 +59,7 @@ export function exportTensor(held: Tensor, parameter: Parameter, form: StateForm
     // Each element is counted on one rank, and adding -0 changes no value, not even a zero's sign.
     const whole = new Tensor(native.full([...parameter.shape], -0, 'f32', held.device));
     if (counted || !group) native.copyInto(whole.view(start, [length]).handle, mine.handle);
-    return group ? group.allReduce(whole) : whole;
+    return group ? group.allReduce(whole, 'sum', LABEL) : whole;
   });
 }
 
@@ -78,11 +91,11 @@ export function checkState(state: ParameterState, parameter: Parameter, group: P
   }
   const shape = form === 'sharded' ? [parameter.region.length] : parameter.shape;
   const named = [...Object.entries(state.slots), ...(state.master ? [['the master', state.master] as const] : [])];
-  for (const [slot, tensor] of named) {
-    if (!(tensor instanceof Tensor)) throw new ShardlineError('argument', `${subject} ${slot} is not a tensor`);
-    if (tensor.dtype !== 'f32' || !sameShape(tensor.shape, shape)) {
-      const code = tensor.dtype === 'f32' ? 'shape' : 'dtype';
-      throw new ShardlineError(code, `${subject} ${slot} is ${tensor}, but must be f32${formatShape(shape)}`);
+  for (const [slot, values] of named) {
+    if (!(values instanceof Tensor)) throw new ShardlineError('argument', `${subject} ${slot} is not a tensor`);
+    if (values.dtype !== 'f32' || !sameShape(values.shape, shape)) {
+      const code = values.dtype === 'f32' ? 'shape' : 'dtype';
+      throw new ShardlineError(code, `${subject} ${slot} is ${values}, but must be f32${formatShape(shape)}`);
     }
   }
 }
