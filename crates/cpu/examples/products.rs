@@ -41,13 +41,22 @@ impl Bench {
         wanted
     }
 
+    /// A single thread is timed by its own clock, which leaves out what other programs take of its core.
+    fn seconds(&self) -> f64 {
+        let clock = if self.cpu.pool().threads() == 1 { libc::CLOCK_THREAD_CPUTIME_ID } else { libc::CLOCK_MONOTONIC };
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call only writes `time`.
+        unsafe { libc::clock_gettime(clock, &mut time) };
+        time.tv_sec as f64 + 1e-9 * time.tv_nsec as f64
+    }
+
     /// Prints the rate of the fastest call.
     fn time<T>(&self, name: &str, multiply_adds: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<()> {
         let (began, mut best, mut round) = (Instant::now(), f64::MAX, 0);
         while round < 3 || began.elapsed() < TIME_PER_CASE {
-            let start = Instant::now();
+            let start = self.seconds();
             call(round)?;
-            (best, round) = (best.min(start.elapsed().as_secs_f64()), round + 1);
+            (best, round) = (best.min(self.seconds() - start), round + 1);
         }
         print!("{name:>10} {:5.1}", 2e-9 * multiply_adds as f64 / best);
         Ok(())
