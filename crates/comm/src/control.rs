@@ -1,4 +1,5 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use shardline_core::{Error, Result, error};
 
@@ -43,7 +44,8 @@ pub trait Control: Send + Sync {
     /// Take a ticket before looking for work, and `wait` with it if there is none.
     fn ticket(&self) -> u32;
 
-    /// Returns once bytes or room have arrived, a peer has left or the job has failed since `ticket`, or sooner.
+    /// Returns once bytes or room have arrived, a peer has left or the job has failed since `ticket`.
+    /// It returns after a fraction of a second in any case.
     fn wait(&self, ticket: u32);
 
     /// Fails the job on all ranks, unless it has failed already. Returns the first failure.
@@ -81,6 +83,25 @@ impl dyn Control + '_ {
 
     pub(crate) fn blame_leaver(&self, peer: usize, operation: &str) -> Error {
         self.blame(peer, format!("it exited while rank {} waited for it in {operation}", self.rank()))
+    }
+}
+
+/// Decides when a collective that cannot go on gives up because the job has failed.
+///
+/// A rank may finish a collective and fail at once, while the other members are still passing its last bytes to each
+/// other. They get a moment to finish it too, so that all ranks come to the same decision from its result.
+#[derive(Default)]
+pub(crate) struct Patience {
+    failure_seen: Option<Instant>,
+}
+
+impl Patience {
+    const LIMIT: Duration = Duration::from_millis(500);
+
+    pub fn check(&mut self, failure: Option<Failure>, awaits: impl FnOnce(usize) -> bool) -> Result<()> {
+        let Some(failure) = failure else { return Ok(()) };
+        let is_spent = self.failure_seen.get_or_insert_with(Instant::now).elapsed() >= Self::LIMIT;
+        if is_spent || failure.is_disagreement || awaits(failure.rank) { Err(failure.to_error()) } else { Ok(()) }
     }
 }
 

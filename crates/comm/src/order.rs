@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use shardline_core::{Result, error};
 
 use crate::Control;
-use crate::control::lock;
+use crate::control::{Patience, lock};
 
 /// A frame is the lengths of the description and the payload, and then the two.
 const FRAME_HEADER: usize = 16;
@@ -109,24 +109,24 @@ impl Order {
 
     /// Waits until all members have announced the same collective, and returns their payloads.
     pub fn agree(&self, id: u64) -> Result<Vec<Vec<u8>>> {
-        let control = &*self.control;
+        let (control, mut patience) = (&*self.control, Patience::default());
         loop {
             // Read before the streams, so that what a peer sent before it left or failed still counts.
-            let (ticket, health) = (control.ticket(), control.check());
+            let (ticket, failure) = (control.ticket(), control.failure());
             let leavers: Vec<_> = (0..control.size()).filter(|&peer| control.has_left(peer)).collect();
             let mut state = lock(&self.state);
             let progress = state.advance(control);
             let State { links, pending, .. } = &mut *state;
             let Pending { announced, payloads } = pending.get_mut(&id).expect("an unfinished collective");
-            let mut awaited = awaited(links, announced).peekable();
-            if awaited.peek().is_none() {
+            let awaits = |rank: usize| awaited(links, announced).any(|peer| peer == rank);
+            if awaited(links, announced).next().is_none() {
                 return Ok(std::mem::take(payloads));
             }
-            health.and(progress)?;
-            if let Some(peer) = awaited.find(|peer| leavers.contains(peer)) {
+            progress?;
+            patience.check(failure, |rank| rank == control.rank() || awaits(rank))?;
+            if let Some(peer) = leavers.into_iter().find(|&peer| awaits(peer)) {
                 return Err(control.blame_leaver(peer, &brief(&announced.description)));
             }
-            drop(awaited);
             drop(state);
             control.wait(ticket);
         }

@@ -94,3 +94,20 @@ fn a_panic_on_one_rank_ends_the_others() {
         world.barrier().unwrap_err();
     });
 }
+
+#[test]
+fn a_collective_that_one_rank_finished_before_it_failed_finishes_on_all() {
+    let device = cpu();
+    for _ in 0..50 {
+        run_threads(6, |world| {
+            let outcome = world.exchange("vote", &[1]);
+            world.abort("the vote says stop");
+            assert_eq!(outcome.unwrap().len(), 6);
+        });
+        run_threads(6, |world| {
+            let outcome = world.all_gather("", &vector(device, &[1.0]));
+            world.abort("the result says stop");
+            assert_eq!(outcome.unwrap().to_vec::<f32>().unwrap(), [1.0; 6]);
+        });
+    }
+}

@@ -99,11 +99,11 @@ pub fn die_with_parent(parent: u32) -> shardline_core::Result<()> {
     })
 }
 
-/// Sleeps while `word` holds `expected`. It may return early, and does so now and then, in case the process that
+/// Sleeps while `word` holds `expected`. It returns after a quarter of a second at most, in case the process that
 /// changed the word was killed before it could wake anyone.
 #[cfg(target_os = "linux")]
 pub fn sleep_on(word: &AtomicU32, expected: u32) {
-    let limit = libc::timespec { tv_sec: 1, tv_nsec: 0 };
+    let limit = libc::timespec { tv_sec: 0, tv_nsec: 250_000_000 };
     // SAFETY: the kernel only reads the word and the limit.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, expected, &raw const limit) };
 }

@@ -8,6 +8,7 @@ use super::endpoint::Endpoint;
 use super::plan::{Fold, Round, Span, plan};
 use super::primitives::Ring;
 use super::segment::Lane;
+use crate::control::Patience;
 use crate::{Collective, Control, Transport};
 
 /// Spans are padded to this in a ring, so that elements are aligned there and never straddle its end.
@@ -41,18 +42,21 @@ impl<'a> Transfer<'a> {
     fn finish(mut self, operation: &str) -> Result<()> {
         let control: &dyn Control = self.endpoint;
         let bell = self.endpoint.segment.bell(Lane::Tensors, self.endpoint.rank);
+        let mut patience = Patience::default();
         while !self.is_done() {
             if self.advance() {
                 continue;
             }
             // Read before one more try, so that what a peer sent before it left or failed still counts.
-            let (ticket, health) = (bell.ticket(), control.check());
+            let (ticket, failure) = (bell.ticket(), control.failure());
             let leaver =
                 (0..self.members.len()).find(|&index| control.has_left(self.members[index]) && self.awaits(index));
             if self.advance() {
                 continue;
             }
-            health?;
+            let index_of = |rank: usize| self.members.iter().position(|&member| member == rank);
+            patience
+                .check(failure, |rank| index_of(rank).is_some_and(|index| index == self.rank || self.awaits(index)))?;
             if let Some(index) = leaver {
                 return Err(control.blame_leaver(self.members[index], operation));
             }
