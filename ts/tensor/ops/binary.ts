@@ -1,4 +1,5 @@
 // Arithmetic. Operands broadcast as in NumPy, tensors must have the same type, and integers wrap on overflow.
+import { ShardlineError } from '../../native/index.js';
 import { withGradient } from '../function.js';
 import type { Tensor } from '../tensor.js';
 import { handleOf } from './arguments.js';
@@ -91,6 +92,9 @@ export const minimum = binary('minimum');
 /** Limits `x` to a range; leave a bound undefined for none. The gradient passes within the range and at its ends. */
 export function clamp(x: Tensor, min: number | undefined, max?: number): Tensor {
   handleOf('clamp', x);
+  if (!((min ?? -Infinity) <= (max ?? Infinity))) {
+    throw new ShardlineError('argument', `clamp: min is ${min} and max is ${max}, but min must be at most max`);
+  }
   return withGradient({
     name: 'clamp',
     inputs: [x],

@@ -1,0 +1,175 @@
+import test from 'ava';
+import { backward, tensor } from '../../dist/tensor/index.js';
+import { add, mul, narrow, softmax, sum } from '../../dist/tensor/ops/general.js';
+import { rowKeys } from '../../dist/tensor/ops/layers.js';
+import { attention, matmul } from '../../dist/tensor/ops/products.js';
+import { indices, input, opTable } from '../support/op-table.js';
+import { checkErrors, differences, dot, peakBytes, seeded, variable } from './product-checks.js';
+
+const KEY = 0xfedc_ba98_7654_3210n;
+const range = (length) => Array.from({ length }, (_, i) => i);
+const offsets = (lengths) => lengths.reduce((ends, length) => [...ends, ends.at(-1) + length], [0]);
+
+function absorb(state, word) {
+  let x = BigInt.asUintN(64, (state ^ BigInt(word)) + 0x9e3779b97f4a7c15n);
+  x = BigInt.asUintN(64, (x ^ (x >> 30n)) * 0xbf58476d1ce4e5b9n);
+  x = BigInt.asUintN(64, (x ^ (x >> 27n)) * 0x94d049bb133111ebn);
+  return x ^ (x >> 31n);
+}
+
+/** Dropout's factor for each position, from the definition of the random numbers. */
+function keepFactors(probability, rowKey, head) {
+  const state = [KEY, rowKey, head].reduce(absorb, 0n);
+  const [offset, salt] = [state, state >> 32n].map((half) => Number(BigInt.asIntN(32, half)));
+  return (position) => {
+    let x = (position + offset) | 0;
+    x = Math.imul(x ^ (x >>> 17), 0xed5ad4bb) ^ salt;
+    x = Math.imul(x ^ (x >>> 11), 0xac4c1b51);
+    x = Math.imul(x ^ (x >>> 15), 0x31848bab);
+    return (x ^ (x >>> 14)) >>> 1 >= Math.round(probability * 2 ** 31) ? 1 / (1 - probability) : 0;
+  };
+}
+
+function reference({ q, k, v, boundaries, keyBoundaries, scale, window = Infinity, probability, keys }) {
+  const [tokens, heads, size] = q.shape;
+  const data = new Float64Array(q.data.length);
+  for (let row = 0; row < tokens * heads; row++) {
+    const [token, head] = [Math.floor(row / heads), row % heads];
+    const next = boundaries.findIndex((boundary) => boundary > token);
+    const [firstKey, ownKey] = [keyBoundaries[next - 1], keyBoundaries[next] - (boundaries[next] - token)];
+    const seen = range(Math.min(ownKey - firstKey + 1, window)).map((back) => ownKey - back);
+    const start = (key) => (key * k.shape[1] + Math.floor((head * k.shape[1]) / heads)) * size;
+    const scores = seen.map((key) => dot(size, [q.data, row * size], [k.data, start(key)]) * (scale ?? size ** -0.5));
+    const greatest = Math.max(...scores);
+    const total = scores.reduce((sum, score) => sum + Math.exp(score - greatest), 0);
+    const keep = probability ? keepFactors(probability, keys.data[token], head) : () => 1;
+    for (const [i, key] of seen.entries()) {
+      const [weight, from] = [(keep(key - firstKey) * Math.exp(scores[i] - greatest)) / total, start(key)];
+      for (let d = 0; d < size; d++) data[row * size + d] += weight * v.data[from + d];
+    }
+  }
+  return { shape: q.shape, data };
+}
+
+function attentionCase(lengths, [heads, keyHeads, size], { keyLengths = lengths, ...options } = {}) {
+  const [boundaries, keyBoundaries] = [offsets(lengths), offsets(keyLengths)];
+  const [tokens, keyShape] = [boundaries.at(-1), [keyBoundaries.at(-1), keyHeads, size]];
+  const tensors = { q: input([tokens, heads, size]), k: input(keyShape), v: input(keyShape) };
+  return { ...tensors, keys: indices([tokens], 2 ** 40, 'i64'), boundaries, keyBoundaries, ...options };
+}
+
+opTable([
+  {
+    name: 'attention',
+    cases: [
+      attentionCase([], [2, 1, 4]),
+      attentionCase([0, 0], [2, 1, 4]),
+      attentionCase([1], [1, 1, 1]),
+      attentionCase([3, 0, 1, 17], [6, 2, 17]),
+      attentionCase([65], [1, 1, 65]),
+      attentionCase([97, 2], [3, 1, 8], { scale: -0.7 }),
+      attentionCase([2], [65, 1, 3]),
+      attentionCase([257], [2, 1, 2]),
+      attentionCase([200], [1, 1, 4], { window: 7 }),
+      attentionCase([5, 130], [2, 2, 3], { window: 97 }),
+      attentionCase([9], [2, 1, 4], { window: 1 }),
+      attentionCase([1, 0, 20], [4, 2, 5], { keyLengths: [193, 3, 110] }),
+      attentionCase([0], [2, 1, 4], { keyLengths: [3] }),
+      attentionCase([2, 3], [2, 1, 4], { keyLengths: [120, 3], window: 30, probability: 0.5 }),
+      attentionCase([4, 99], [4, 2, 3], { probability: 0.25 }),
+    ],
+    op: ({ q, k, v, keys, probability = 0, ...options }) =>
+      attention(q, k, v, { ...options, dropout: { probability, key: KEY, rowKeys: keys } }),
+    reference,
+  },
+]);
+
+test('attention equals its composed form', (t) => {
+  const [tokens, size, window] = [150, 24, 100];
+  const hidden = (query, key) => key > query || key <= query - window || (query >= 20 && key < 20);
+  const mask = tensor(range(tokens).map((query) => range(tokens).map((key) => (hidden(query, key) ? -Infinity : 0))));
+  const composed = (q, k, v) => matmul(softmax(add(mul(matmul(q, k, { transposeB: true }), size ** -0.5), mask)), v);
+  const fused = (...inputs) =>
+    attention(...inputs.map((x) => x.reshape([tokens, 1, size])), { boundaries: [0, 20, tokens], window }).reshape([
+      -1,
+      size,
+    ]);
+  t.deepEqual(
+    differences(
+      fused,
+      composed,
+      [1, 2, 3].map((seed) => variable(seed, [tokens, size])),
+    ),
+    [],
+  );
+});
+
+test('large scores do not overflow', (t) => {
+  const column = (values) => tensor(values, { shape: [3, 1, 1] });
+  const out = attention(column([1e4, 1e4, -1e4]), column([-3, 2, 1]), column([5, 6, 7]), { boundaries: [0, 3] });
+  t.deepEqual(out.toArray(), [5, 6, 5]);
+});
+
+/** The output and gradients for the last `length` tokens of 400, packed after documents of the given lengths. */
+function packedAfter(lengths, length) {
+  const boundaries = offsets([...lengths, length]);
+  const tokens = boundaries.at(-1);
+  const last = (x, count) => narrow(x, 0, x.dim(0) - count, count);
+  const inputs = [6, 2, 2].map((heads, i) => last(seeded(i, [400, heads, 8]), tokens).requireGradient());
+  const dropout = { probability: 0.2, key: KEY, rowKeys: last(rowKeys(range(400), range(400)), tokens) };
+  const out = attention(...inputs, { boundaries, dropout });
+  const gradients = backward(sum(mul(out, out)));
+  return [out, ...inputs.map((x) => gradients.get(x))].map((x) => last(x, length).read());
+}
+
+test("a document's bits do not depend on what is packed beside it", (t) => {
+  t.deepEqual(packedAfter([37, 0, 110], 210), packedAfter([], 210));
+});
+
+test('queries against a cache have the bits that they have in the whole document', (t) => {
+  const [q, k, v] = [6, 2, 2].map((heads, seed) => seeded(seed, [200, heads, 16]));
+  const whole = attention(q, k, v, { boundaries: [0, 200] });
+  for (const count of [1, 30]) {
+    const cached = attention(narrow(q, 0, 200 - count, count), k, v, {
+      boundaries: [0, count],
+      keyBoundaries: [0, 200],
+    });
+    t.deepEqual(cached.read(), narrow(whole, 0, 200 - count, count).read());
+  }
+});
+
+test('no matrix of all scores exists, forward or backward', (t) => {
+  const tokens = 8192;
+  const inputs = [1, 2, 3].map((seed) => variable(seed, [tokens, 1, 4]));
+  const allScores = 4 * tokens * tokens;
+  t.true(peakBytes(() => backward(sum(attention(...inputs, { boundaries: [0, tokens] })))) < allScores / 10);
+});
+
+test('bad arguments throw typed errors', (t) => {
+  const [q, k] = [seeded(1, [3, 4, 2]), seeded(2, [3, 2, 2])];
+  const given = (options) => attention(q, k, k, { boundaries: [0, 3], ...options });
+  const over = (keys, values = keys) => attention(q, keys, values, { boundaries: [0, 3] });
+  const dropping = (options) =>
+    given({ dropout: { probability: 0.5, key: KEY, rowKeys: rowKeys(range(3), range(3)), ...options } });
+  checkErrors(t, [
+    ['shape', /k has shape \[3, 4\]/, () => over(seeded(1, [3, 4]))],
+    ['shape', /v has shape \[3, 4, 2\]/, () => over(k, q)],
+    ['shape', /one head size/, () => over(seeded(1, [3, 2, 3]))],
+    ['shape', /positive multiple/, () => over(seeded(1, [3, 3, 2]))],
+    ['shape', /positive multiple/, () => over(seeded(1, [3, 0, 2]))],
+    ['dtype', /cast them to one type/, () => over(seeded(1, [3, 2, 2], 'bf16'))],
+    ['argument', /keyBoundaries.*end at 4/, () => over(seeded(1, [4, 2, 2]))],
+    ['argument', /boundaries must be an array/, () => attention(q, k, k)],
+    ['argument', /start at 0 and end at 3/, () => given({ boundaries: [] })],
+    ['argument', /start at 0 and end at 3/, () => given({ boundaries: [0, 4] })],
+    ['argument', /must not decrease/, () => given({ boundaries: [0, 9, 3] })],
+    ['argument', /a boundary is 1.5/, () => given({ boundaries: [0, 1.5, 3] })],
+    ['argument', /keyBoundaries has 3 entries/, () => given({ keyBoundaries: [0, 1, 3] })],
+    ['argument', /2 queries but only 1 keys/, () => given({ boundaries: [0, 2, 3], keyBoundaries: [0, 1, 3] })],
+    ['argument', /window is 0/, () => given({ window: 0 })],
+    ['argument', /scale is NaN/, () => given({ scale: Number.NaN })],
+    ['argument', /probability is 2/, () => dropping({ probability: 2 })],
+    ['shape', /rowKeys has shape \[1\]/, () => dropping({ rowKeys: rowKeys([0], [0]) })],
+    ['dtype', /rowKeys is f32/, () => dropping({ rowKeys: seeded(1, [3]) })],
+  ]);
+});

@@ -1,0 +1,145 @@
+import * as ops from '../../dist/tensor/ops/general.js';
+import { elementwise, PAST_GRAIN } from '../support/arrays.js';
+import { FLOATS, input, opTable } from '../support/op-table.js';
+
+const INTEGERS = ['i32', 'i64'];
+const NUMBERS = [...FLOATS, ...INTEGERS];
+const SHAPES = [[], [0], [1], [17], [3, 11], [PAST_GRAIN]];
+const SPECIAL = [0, 1, -1, 60, -60, Infinity, -Infinity, NaN];
+const POSITIVE = [0.25, 4.25];
+
+const constants = (values, shape = [values.length]) => input(shape, { values, gradient: false });
+const softplus = (x) => (x > 30 ? x + Math.exp(-x) : Math.log1p(Math.exp(x)));
+
+function unaryRows(name, reference, { range = [-5, 5], dtypes = FLOATS } = {}) {
+  const row = {
+    op: ({ x }) => ops[name](x),
+    reference: ({ x }) => ({ shape: x.shape, data: x.data.map((value) => reference(value)) }),
+  };
+  const special = SPECIAL.map((value) => ({ x: constants([value]) }));
+  return [
+    { ...row, name, dtypes, cases: SHAPES.map((shape) => ({ x: input(shape, { range }) })) },
+    { ...row, name: `${name} of special values`, dtypes: ['f32', 'f64'], cases: special },
+  ];
+}
+
+opTable([
+  ...unaryRows('neg', (x) => -x, { dtypes: NUMBERS }),
+  ...unaryRows('abs', Math.abs, { dtypes: NUMBERS }),
+  ...unaryRows('square', (x) => x * x, { dtypes: NUMBERS }),
+  ...unaryRows('sign', Math.sign, { dtypes: NUMBERS }),
+  ...unaryRows('relu', (x) => Math.max(x, 0), { dtypes: NUMBERS }),
+  ...unaryRows('exp', Math.exp),
+  ...unaryRows('log', Math.log, { range: POSITIVE }),
+  ...unaryRows('sqrt', Math.sqrt, { range: POSITIVE }),
+  ...unaryRows('rsqrt', (x) => 1 / Math.sqrt(x), { range: POSITIVE }),
+  ...unaryRows('tanh', Math.tanh, { range: [-1, 1] }),
+  ...unaryRows('sigmoid', (x) => 1 / (1 + Math.exp(-x)), { range: [-6, 2] }),
+  ...unaryRows('logSigmoid', (x) => -softplus(-x)),
+  ...unaryRows('softplus', softplus),
+  ...unaryRows('sin', Math.sin),
+  ...unaryRows('cos', Math.cos),
+]);
+
+const SHAPE_PAIRS = [
+  ...SHAPES.map((shape) => [shape, shape]),
+  [[3, 17], [17]],
+  [
+    [33, 1],
+    [33, 3],
+  ],
+  [
+    [2, 1, 3, 1],
+    [5, 1, 2],
+  ],
+  [[], [1025]],
+  [
+    [0, 3],
+    [1, 3],
+  ],
+  [[993, 33], [33]],
+];
+
+const pairs = (options) => SHAPE_PAIRS.map(([a, b]) => ({ a: input(a, options), b: input(b, options) }));
+const withNumbers = (options, numbers) =>
+  numbers.flatMap((number) => [
+    { a: input([33], options), b: number },
+    { a: number, b: input([33], options) },
+  ]);
+
+const binaryRow = (name, reference, dtypes, cases, dtype) => ({
+  name,
+  dtypes,
+  cases,
+  op: ({ a, b }) => ops[name](a, b),
+  reference: ({ a, b }) => elementwise([a, b], reference, dtype),
+});
+
+function arithmeticRow(name, reference, dtypes, range = [-4, 4]) {
+  return binaryRow(name, reference, dtypes, [...pairs({ range }), ...withNumbers({ range }, [2, 3])]);
+}
+
+const TIES = { a: input([3], { values: [1, 2, 3] }), b: input([3], { values: [3, 2, 1] }) };
+const ALL_SPECIAL_PAIRS = { a: constants(SPECIAL, [SPECIAL.length, 1]), b: constants(SPECIAL) };
+const ZERO_BASE = [
+  { a: input([2], { values: [0, 0] }), b: constants([0, 2]) },
+  { a: input([1], { values: [0] }), b: 0 },
+  { a: constants([0]), b: input([1], { values: [2] }) },
+];
+
+opTable([
+  arithmeticRow('add', (a, b) => a + b, NUMBERS),
+  arithmeticRow('sub', (a, b) => a - b, NUMBERS),
+  arithmeticRow('mul', (a, b) => a * b, NUMBERS),
+  arithmeticRow('div', (a, b) => a / b, FLOATS, POSITIVE),
+  arithmeticRow('div', (a, b) => (b === 0 ? 0 : Math.trunc(a / b)), INTEGERS),
+  arithmeticRow('pow', (a, b) => a ** b, FLOATS, [0.5, 2.5]),
+  arithmeticRow('pow', (a, b) => (a === 0 && b < 0 ? 0 : Math.trunc(a ** b)), INTEGERS),
+  { ...binaryRow('pow', (a, b) => a ** b, ['f32'], ZERO_BASE), name: 'pow of zero' },
+  ...Object.entries({ maximum: Math.max, minimum: Math.min }).flatMap(([name, reference]) => [
+    arithmeticRow(name, reference, NUMBERS),
+    { ...binaryRow(name, reference, FLOATS, [TIES, ALL_SPECIAL_PAIRS]), name: `${name} of ties and special values` },
+  ]),
+]);
+
+const COMPARISONS = {
+  eq: (a, b) => a === b,
+  ne: (a, b) => a !== b,
+  lt: (a, b) => a < b,
+  le: (a, b) => a <= b,
+  gt: (a, b) => a > b,
+  ge: (a, b) => a >= b,
+};
+const FEW_VALUES = { values: (_, random) => Math.floor(3 * random()) };
+const mask = (shape) => input(shape, { dtype: 'bool' });
+
+opTable([
+  ...Object.entries(COMPARISONS).flatMap(([name, holds]) => [
+    binaryRow(name, holds, [...NUMBERS, 'bool'], [...pairs(FEW_VALUES), ...withNumbers(FEW_VALUES, [1])], 'bool'),
+    { ...binaryRow(name, holds, ['f32'], [ALL_SPECIAL_PAIRS], 'bool'), name: `${name} of special values` },
+  ]),
+  binaryRow('logicalAnd', (a, b) => a && b, ['bool'], pairs()),
+  binaryRow('logicalOr', (a, b) => a || b, ['bool'], pairs()),
+  unaryRows('logicalNot', (x) => !x, { range: [0, 2], dtypes: ['bool'] })[0],
+  {
+    name: 'where',
+    dtypes: [...NUMBERS, 'bool'],
+    cases: [
+      ...SHAPES.map((shape) => ({ condition: mask(shape), a: input(shape), b: input(shape) })),
+      { condition: mask([5, 1, 1]), a: input([3, 1]), b: input([17]) },
+      ...withNumbers({}, [1]).map((operands) => ({ condition: mask([2, 33]), ...operands })),
+    ],
+    op: ({ condition, a, b }) => ops.where(condition, a, b),
+    reference: ({ condition, a, b }) => elementwise([condition, a, b], (holds, a, b) => (holds ? a : b)),
+  },
+  {
+    name: 'clamp',
+    dtypes: FLOATS,
+    // Eighths are exact in every type, and never meet the bounds.
+    cases: [{ min: -0.7, max: 1.1 }, { min: 0.3 }, { max: 0.3 }, {}].flatMap((bounds) =>
+      [0, 1, 33].map((size) => ({ x: input([size], { values: (i) => (i - 16) / 8 }), ...bounds })),
+    ),
+    op: ({ x, min, max }) => ops.clamp(x, min, max),
+    reference: ({ x, min = -Infinity, max = Infinity }) => elementwise([x], (x) => Math.min(Math.max(x, min), max)),
+  },
+]);

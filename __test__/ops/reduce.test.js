@@ -1,0 +1,108 @@
+import * as ops from '../../dist/tensor/ops/general.js';
+import { elementwise, PAST_GRAIN, summarized } from '../support/arrays.js';
+import { FLOATS, input, opTable } from '../support/op-table.js';
+
+const EXACT = ['i32', 'i64', 'bool'];
+
+const total = (values) => values.reduce((sum, value) => sum + value, 0);
+const greatest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+const least = (values) => values.reduce((a, b) => Math.min(a, b));
+const firstGreatest = (values, best = greatest(values)) => values.findIndex((value) => Object.is(value, best));
+
+function logSumExp(values) {
+  const shift = Number.isFinite(greatest(values)) ? greatest(values) : 0;
+  return shift + Math.log(total(values.map((value) => Math.exp(value - shift))));
+}
+
+const LAYOUTS = [
+  [[], undefined],
+  [[1], 0],
+  [[17], -1],
+  [[3, 33], 1, true],
+  [[3, 33], 0],
+  [[3, 5], []],
+  [[0, 3], 1],
+  [[2, 65, 3], 1],
+  [[2, 3, 4, 5], [3, 1], true],
+  [
+    [2, 3, 1, 5],
+    [1, 3],
+  ],
+  [[2, 1025], undefined],
+  [[33, 1025], 0],
+  [[1025, 33], 1],
+  [[PAST_GRAIN], 0],
+];
+const EMPTY_LAYOUTS = [
+  [[0], undefined],
+  [[3, 0], 1],
+];
+
+const casesOf = (layouts, options) =>
+  layouts.map(([shape, dims, keepDims]) => ({ x: input(shape, options), dims, keepDims }));
+const special = (...rows) => rows.map((values) => ({ x: input([values.length], { values, gradient: false }) }));
+
+const SPECIAL = special(
+  [1, NaN, 2, NaN],
+  [-Infinity, -Infinity],
+  [1, Infinity],
+  [1000, 1000],
+  Array.from({ length: 1100 }, (_, i) => (i === 1030 ? NaN : i % 7)),
+);
+
+function row(name, summarize, dtypes, cases, dtype) {
+  return {
+    name,
+    dtypes,
+    cases,
+    op: ({ x, dims, keepDims }) => ops[name](x, dims, { keepDims }),
+    reference({ x, dims = [...x.shape.keys()], keepDims }) {
+      const reduced = [dims].flat().map((dim) => (dim + x.shape.length) % x.shape.length);
+      const { shape, data } = summarized(x, reduced, (values) => summarize(values));
+      return { shape: shape.filter((_, dim) => keepDims || !reduced.includes(dim)), data, dtype };
+    },
+  };
+}
+
+// Finite differences share a gradient as the ops do only between two equal values, and half types tie more often.
+const TIE = { x: input([4], { values: [1, 3, 3, 1] }) };
+const extremeRows = (name, summarize) => [
+  row(
+    name,
+    summarize,
+    ['f32', 'f64'],
+    [...casesOf(LAYOUTS, { values: (i) => ((i * 7919) % 65537) / 4096 - 8 }), TIE, ...SPECIAL],
+  ),
+  row(name, summarize, ['bf16', 'f16'], [...casesOf(LAYOUTS, { gradient: false }), TIE]),
+  row(name, summarize, EXACT, casesOf(LAYOUTS)),
+];
+const WITH_EMPTY = [...LAYOUTS, ...EMPTY_LAYOUTS];
+
+opTable([
+  row('sum', total, FLOATS, casesOf(WITH_EMPTY, { range: [-1, 2] })),
+  row('sum', total, EXACT, casesOf(WITH_EMPTY), 'i64'),
+  row('mean', (values) => total(values) / values.length, FLOATS, casesOf(WITH_EMPTY, { range: [-1, 2] })),
+  ...extremeRows('max', greatest),
+  ...extremeRows('min', least),
+  row('argmax', firstGreatest, FLOATS, [...casesOf(LAYOUTS), ...SPECIAL], 'i64'),
+  row('argmax', firstGreatest, EXACT, casesOf(LAYOUTS), 'i64'),
+  row('logSumExp', logSumExp, FLOATS, [...casesOf(WITH_EMPTY), ...SPECIAL]),
+]);
+
+const SOFTMAX_CASES = [
+  ...[[0], [2, 0], [1], [17], [3, 33], [2, 1025], [993, 33]].map((shape) => ({ x: input(shape) })),
+  { x: input([5, 3]), dim: 0 },
+  { x: input([2, 33, 3]), dim: 1 },
+  { x: input([3], { values: [1000, 1001, 999] }) },
+  ...special([0, -Infinity, 1], [-Infinity, -Infinity], [1, NaN]),
+];
+
+opTable(
+  Object.entries({ softmax: Math.exp, logSoftmax: (logarithm) => logarithm }).map(([name, finish]) => ({
+    name,
+    dtypes: FLOATS,
+    cases: SOFTMAX_CASES,
+    op: ({ x, dim }) => ops[name](x, dim),
+    reference: ({ x, dim = -1 }) => elementwise([x, summarized(x, [dim], logSumExp)], (x, sum) => finish(x - sum)),
+  })),
+);

@@ -1,0 +1,18 @@
+// The op tables run on the fastest instruction set. This runs their f32 rows on each of the others.
+import { spawnSync } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
+import test from 'ava';
+import { native } from '../dist/native/index.js';
+
+const root = fileURLToPath(new URL('..', import.meta.url));
+const LEVELS = process.arch === 'arm64' ? ['portable', 'neon'] : ['portable', 'avx2', 'avx512'];
+
+// Each level includes those before it.
+for (const level of LEVELS.slice(0, LEVELS.indexOf(native.cpuSettings().simd))) {
+  test.serial(`the op tables pass with ${level} kernels`, (t) => {
+    const args = ['node_modules/ava/entrypoints/cli.mjs', '__test__/ops', '--match', '* in f32 on cpu'];
+    const env = { ...process.env, SHARDLINE_SIMD: level };
+    const { status, stdout, stderr } = spawnSync(process.execPath, args, { cwd: root, env, encoding: 'utf8' });
+    t.is(status, 0, stdout + stderr);
+  });
+}
