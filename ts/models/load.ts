@@ -1,0 +1,92 @@
+import { join, resolve } from 'node:path';
+import { ShardlineError } from '../native/index.js';
+import { type DType, scope } from '../tensor/index.js';
+import { full } from '../tensor/ops/general.js';
+import { bytesOf, sizeOf } from '../tensor/tensor.js';
+import { readConfig } from './families/index.js';
+import { Settings, TOKEN_IDS } from './families/settings.js';
+import { isFile, readJsonObject, readText } from './files.js';
+import { startFromFiles, startFromScratch } from './first-values.js';
+import { type ResolveOptions, resolveModel } from './hub.js';
+import { type ModelSource, PretrainedDecoder } from './pretrained.js';
+import { Weights } from './safetensors.js';
+import { checkStoredNames, type StoredPart } from './stored-names.js';
+
+export interface LoadOptions extends Omit<ResolveOptions, 'weights'> {
+  /** Starts from random weights, so that the model needs only a config. */
+  readonly fromScratch?: boolean;
+  /** The parameters' storage type, whatever the files have: 'f32' (the default), 'bf16' or 'f16'. */
+  readonly dtype?: DType;
+}
+
+/** PyTorch's name of each type that a model can have. */
+const TORCH_DTYPES: Partial<Record<DType, string>> = { f32: 'float32', bf16: 'bfloat16', f16: 'float16' };
+const COMPARED_AT_ONCE = 2 ** 18;
+
+/** PyTorch's name for a model's storage type. Other types are refused. */
+export function torchDType(dtype: DType): string {
+  const name = Object.hasOwn(TORCH_DTYPES, dtype) && TORCH_DTYPES[dtype];
+  if (name) return name;
+  throw new ShardlineError('dtype', `a model cannot be stored in ${dtype}; use f32, bf16 or f16`);
+}
+
+function readSource(folder: string): ModelSource {
+  const [configPath, generationPath] = [join(folder, 'config.json'), join(folder, 'generation_config.json')];
+  if (!isFile(configPath)) {
+    throw new ShardlineError('input', `${folder} has no config.json, so it is not a model in transformers' format`);
+  }
+  const settings = new Settings(configPath, readJsonObject(configPath));
+  const generation = new Settings(generationPath, isFile(generationPath) ? readJsonObject(generationPath) : {});
+  const eosTokens = [settings, generation].flatMap((file) => file.optional('eos_token_id', TOKEN_IDS) ?? []);
+  return {
+    folder,
+    ...readConfig(settings),
+    configText: readText(configPath),
+    rawConfig: settings.fields,
+    eosTokens: [...new Set(eosTokens)],
+    tensors: new Map(),
+  };
+}
+
+function sameValues(weights: Weights, a: StoredPart, b: StoredPart): boolean {
+  const size = sizeOf(a.shape);
+  const read = ({ name }: StoredPart, start: number): Uint8Array =>
+    scope(() => {
+      const piece = full([Math.min(COMPARED_AT_ONCE, size - start)], 0);
+      weights.readInto(name, start, piece);
+      return bytesOf(piece.read());
+    });
+  for (let start = 0; start < size; start += COMPARED_AT_ONCE) {
+    if (Buffer.compare(read(a, start), read(b, start)) !== 0) return false;
+  }
+  return true;
+}
+
+function withStoredWeights(source: ModelSource): PretrainedDecoder {
+  using weights = Weights.open(source.folder);
+  const { tensors } = weights;
+  const decoder = new PretrainedDecoder({ ...source, tensors });
+  checkStoredNames(decoder.names, tensors, source.folder);
+  const [embedding, head] = decoder.names.parts.get(decoder.head.weight) ?? [];
+  // As in transformers, two different tensors overrule a config that ties them.
+  if (!embedding || !head || sameValues(weights, embedding, head)) return decoder;
+  return new PretrainedDecoder({ ...source, tensors, config: { ...source.config, tied: false } });
+}
+
+/**
+ * Builds the decoder of a Hugging Face folder or Hub id, and checks its files. The parameters have no values yet:
+ * `initialize()` reads them all, and sharding reads only this rank's part.
+ */
+export async function loadDecoder(nameOrFolder: string, options: LoadOptions = {}): Promise<PretrainedDecoder> {
+  const { fromScratch = false, dtype = 'f32', revision, onProgress } = options;
+  torchDType(dtype);
+  const find = async (weights: boolean): Promise<ModelSource> =>
+    readSource(resolve(await resolveModel(nameOrFolder, { revision, onProgress, weights })));
+  // The config comes first, so that a model that is not supported is refused before its weights are downloaded.
+  const withoutWeights = await find(false);
+  const decoder = fromScratch ? new PretrainedDecoder(withoutWeights) : withStoredWeights(await find(true));
+  if (fromScratch) startFromScratch(decoder);
+  else startFromFiles(decoder);
+  for (const parameter of decoder.parameters()) parameter.reset({ dtype });
+  return decoder;
+}

@@ -1,0 +1,51 @@
+import { Decoder } from './decoder.js';
+import type { DecoderConfig } from './decoder-config.js';
+import type { Family } from './families/family.js';
+import type { StoredTensor } from './safetensors.js';
+import { findStoredNames, type StoredNames } from './stored-names.js';
+import { Tokenizer } from './tokenizer.js';
+
+/** What a model's folder says about it. */
+export interface ModelSource {
+  readonly folder: string;
+  readonly family: Family;
+  readonly config: DecoderConfig;
+  readonly configText: string;
+  readonly rawConfig: Readonly<Record<string, unknown>>;
+  readonly eosTokens: readonly number[];
+  /** Empty for a model that starts from scratch. */
+  readonly tensors: ReadonlyMap<string, StoredTensor>;
+}
+
+/** A decoder from a Hugging Face folder. `loadDecoder` makes one. */
+export class PretrainedDecoder extends Decoder {
+  /** The absolute path of the model's files. */
+  readonly folder: string;
+  readonly family: Family;
+  /** The fields of config.json. */
+  readonly rawConfig: Readonly<Record<string, unknown>>;
+  /** @internal The text of config.json, which unlike its parsed fields tells 1.0 from 1. */
+  readonly configText: string;
+  /** The ids that end a text, from the config and the generation config. */
+  readonly eosTokens: readonly number[];
+  /** Transformers' names for the parameters and linear layers. */
+  readonly names: StoredNames;
+  #tokenizer: Tokenizer | undefined;
+
+  /** @internal */
+  constructor(source: ModelSource) {
+    super(source.config);
+    this.folder = source.folder;
+    this.family = source.family;
+    this.rawConfig = source.rawConfig;
+    this.configText = source.configText;
+    this.eosTokens = source.eosTokens;
+    this.names = findStoredNames(this, source.family, source.tensors);
+  }
+
+  /** The folder's tokenizer, loaded at the first call. It stays usable after the decoder is disposed of. */
+  tokenizer(): Tokenizer {
+    this.#tokenizer ??= Tokenizer.load(this.folder);
+    return this.#tokenizer;
+  }
+}

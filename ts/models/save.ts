@@ -1,0 +1,109 @@
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import type { Group } from '../distributed/group.js';
+import { ShardlineError } from '../native/index.js';
+import type { DType } from '../tensor/index.js';
+import { full } from '../tensor/ops/general.js';
+import { isFile, withIoErrors } from './files.js';
+import { FolderDraft } from './folder-draft.js';
+import { torchDType } from './load.js';
+import { PretrainedDecoder } from './pretrained.js';
+import { Weights, type WeightsEntry, WeightsWriter } from './safetensors.js';
+import { isKnownDType } from './safetensors-header.js';
+import { overlaps } from './stored-names.js';
+import { allOrNone, streamParameters } from './stream-parameters.js';
+import { TOKENIZER_FILES } from './tokenizer.js';
+
+export interface SaveOptions {
+  /** All ranks that hold parts of the model. The first writes the files. */
+  readonly group?: Group;
+  /** 'f32', 'bf16' or 'f16'; by default the parameters' own type. */
+  readonly dtype?: DType;
+  /** Beyond this the weights are split over several files. Default: 5 GB. */
+  readonly maxFileBytes?: number;
+}
+
+const COPIED_FILES = ['generation_config.json', ...TOKENIZER_FILES];
+
+const isModelFile = (name: string): boolean =>
+  COPIED_FILES.includes(name) || /^(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)$/.test(name);
+
+/** Changes fields of a JSON object. Numbers keep their spelling, since transformers refuses 0 where it wants 0.0. */
+function withFields(json: string, changes: Record<string, unknown>): string {
+  const quoted = json.replace(/"(?:[^"\\]|\\.)*"|(-?\d[\d.eE+-]*)/g, (token, number) =>
+    number ? `"\\u0000${number}"` : token,
+  );
+  const changed = JSON.stringify({ ...JSON.parse(quoted), ...changes }, null, 2);
+  return `${changed.replace(/"\\u0000([\d.eE+-]+)"/g, '$1')}\n`;
+}
+
+function writeSmallFiles(decoder: PretrainedDecoder, draft: FolderDraft, dtype: DType): void {
+  const changes = {
+    architectures: [decoder.family.architecture],
+    tie_word_embeddings: decoder.config.tied,
+    dtype: torchDType(dtype),
+    // Transformers 4 reads only the older name.
+    ...('dtype' in decoder.rawConfig && !('torch_dtype' in decoder.rawConfig)
+      ? {}
+      : { torch_dtype: torchDType(dtype) }),
+  };
+  draft.write('config.json', withFields(decoder.configText, changes));
+  for (const name of COPIED_FILES) {
+    const path = join(decoder.folder, name);
+    if (!isFile(path)) continue;
+    const contents = withIoErrors(`read ${path}`, () => readFileSync(path));
+    draft.write(name, contents);
+  }
+}
+
+/** Starts the weights files, and copies into them the input's tensors that are not parameters. */
+function startWeights(decoder: PretrainedDecoder, folder: string, dtype: DType, maxFileBytes?: number): WeightsWriter {
+  const { parts, buffers } = decoder.names;
+  using input = buffers.length > 0 ? Weights.open(decoder.folder) : undefined;
+  const copied = buffers.flatMap((name): WeightsEntry[] => {
+    const stored = input?.tensors.get(name);
+    return stored && isKnownDType(stored.dtype) ? [{ name, shape: stored.shape, dtype: stored.dtype }] : [];
+  });
+  const entries = [...parts.values()].flat().map(({ name, shape }) => ({ name, shape, dtype }));
+  const writer = new WeightsWriter(folder, [...entries, ...copied], { maxFileBytes });
+  try {
+    for (const entry of copied) {
+      using values = full(entry.shape, 0, entry);
+      input?.readInto(entry.name, 0, values);
+      writer.append(entry.name, values);
+    }
+  } catch (error) {
+    writer.dispose();
+    throw error;
+  }
+  return writer;
+}
+
+/**
+ * Writes a folder that transformers loads, with the input's tensor names, config and tokenizer. Every rank of `group`
+ * calls this. The folder appears whole or not at all, in place of an earlier save, and a failure throws on all ranks.
+ */
+export function saveDecoder(decoder: PretrainedDecoder, folder: string, options: SaveOptions = {}): void {
+  if (!(decoder instanceof PretrainedDecoder)) {
+    throw new ShardlineError('argument', 'saveDecoder needs a decoder from loadDecoder; of a sharded one, its `model`');
+  }
+  const { group, dtype = decoder.head.weight.dtype, maxFileBytes } = options;
+  const { parts } = decoder.names;
+  using draft = allOrNone(group, 'save: folder', () => {
+    torchDType(dtype);
+    return !group || group.rank === 0 ? new FolderDraft(folder, isModelFile) : undefined;
+  });
+  using writer = allOrNone(group, 'save: start', () => {
+    if (draft) writeSmallFiles(decoder, draft, dtype);
+    return draft && startWeights(decoder, draft.path, dtype, maxFileBytes);
+  });
+  streamParameters([...parts.keys()], group, (parameter, start, values) => {
+    for (const { name, inRange, size } of overlaps(parts.get(parameter) ?? [], start, values.size)) {
+      writer?.append(name, values.view(inRange, [size]));
+    }
+  });
+  allOrNone(group, 'save: finish', () => {
+    writer?.finish();
+    draft?.finish();
+  });
+}

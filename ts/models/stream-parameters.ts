@@ -1,0 +1,92 @@
+// Brings sharded parameters to one rank piece by piece, so that it can write them without ever holding them.
+import { exchangeJson } from '../distributed/exchange-json.js';
+import { abandonOnError } from '../distributed/failure.js';
+import type { Group } from '../distributed/group.js';
+import { type ErrorCode, messageOf, ShardlineError } from '../native/index.js';
+import type { Parameter } from '../nn/parameter.js';
+import { scope, type Tensor } from '../tensor/index.js';
+
+const PIECE_ELEMENTS = 2 ** 21;
+
+/** The flat elements from `start` on of a parameter. They lie at `offset` in the shard of the rank `owner`. */
+interface Piece {
+  readonly owner: number;
+  readonly start: number;
+  readonly offset: number;
+  readonly length: number;
+}
+
+type Range = readonly [start: number, length: number];
+
+/** Runs `body`, which has no collectives. If it throws on any rank, this throws on all, and the group stays usable. */
+export function allOrNone<T>(group: Group | undefined, label: string, body: () => T): T {
+  if (!group || group.size === 1) return body();
+  type Failure = { code: ErrorCode; message: string } | null;
+  let result: T;
+  try {
+    result = body();
+  } catch (error) {
+    const code = error instanceof ShardlineError ? error.code : 'internal';
+    exchangeJson<Failure>(group, label, { code, message: messageOf(error) });
+    throw error;
+  }
+  for (const [rank, failure] of exchangeJson<Failure>(group, label, null).entries()) {
+    if (failure) throw new ShardlineError(failure.code, `rank ${group.ranks[rank]} failed: ${failure.message}`);
+  }
+  return result;
+}
+
+/** Cuts a parameter into pieces in logical order. Of several replicas, the first rank's is taken. */
+function piecesOf(parameter: Parameter, held: readonly (Range | undefined)[]): Piece[] {
+  const pieces: Piece[] = [];
+  for (let start = 0; start < parameter.size; ) {
+    const owner = held.findIndex((range) => range && range[0] <= start && start < range[0] + range[1]);
+    const range = held[owner];
+    if (!range) {
+      const fix = 'pass the group of all ranks that hold the model, and call this on each';
+      throw new ShardlineError('argument', `${parameter} is sharded, and part of it is on other ranks; ${fix}`);
+    }
+    const offset = start - range[0];
+    const length = Math.min(range[1] - offset, PIECE_ELEMENTS);
+    pieces.push({ owner, start, offset, length });
+    start += length;
+  }
+  return pieces;
+}
+
+function bringToFirstRank({ shard, path }: Parameter, { owner, offset, length }: Piece, group?: Group): Tensor {
+  const own = (group?.rank ?? 0) === owner ? shard.view(offset, [length]) : shard.view(0, [0]);
+  if (!group || owner === 0) return own;
+  const send = group.ranks.map((_, rank) => (rank === 0 ? own.size : 0));
+  const receive = group.ranks.map((_, rank) => (rank === owner && group.rank === 0 ? length : 0));
+  return abandonOnError(group, () => group.allToAll(own, send, receive, `stream ${path}`));
+}
+
+/**
+ * Calls `take` on the group's first rank with each parameter's logical elements, in order and a few megabytes at a
+ * time. Every rank calls this, and if `take` throws, every rank throws. Without a group, the parameters must be whole.
+ */
+export function streamParameters(
+  parameters: readonly Parameter[],
+  group: Group | undefined,
+  take: (parameter: Parameter, start: number, values: Tensor) => void,
+): void {
+  const own = allOrNone(group, 'stream: start', () =>
+    parameters.map(({ region }): Range => [region.start, region.length]),
+  );
+  const ranges = group ? exchangeJson(group, 'stream: regions', own) : [own];
+  const plan = parameters.flatMap((parameter, index) =>
+    piecesOf(
+      parameter,
+      ranges.map((ofRank) => ofRank[index]),
+    ).map((piece) => ({ parameter, piece })),
+  );
+  for (const { parameter, piece } of plan) {
+    scope(() => {
+      const values = bringToFirstRank(parameter, piece, group);
+      allOrNone(group, 'stream: piece', () => {
+        if (!group || group.rank === 0) take(parameter, piece.start, values);
+      });
+    });
+  }
+}
