@@ -24,12 +24,17 @@ export { type ShardedModel, type ShardOptions, shard } from './distributed/shard
 export { isLaunched, world } from './distributed/world.js';
 export { Decoder } from './models/decoder.js';
 export type { DecoderConfig } from './models/decoder-config.js';
+export { type GenerateOptions, generate } from './models/generate.js';
 export { HubError } from './models/hub.js';
+export { type LoadOptions, loadDecoder } from './models/load.js';
+export type { PretrainedDecoder } from './models/pretrained.js';
+export { type SaveOptions, saveDecoder } from './models/save.js';
 export { Tokenizer } from './models/tokenizer.js';
 export { type ErrorCode, ShardlineError } from './native/index.js';
 export * as nn from './nn.js';
 export * as ops from './ops.js';
 export { Accumulator, type AccumulatorOptions, type FinishedWindow } from './optim/accumulator.js';
+export * from './optim/index.js';
 export type { Batch, PackedBatch, PaddedBatch } from './parallel/batch.js';
 export {
   type HeadInput,
@@ -38,5 +43,8 @@ export {
   type ShardedDecoder,
   shardDecoder,
 } from './parallel/sharded-decoder.js';
-export * from './optim/index.js';
 export * from './tensor/index.js';
+export type { Evaluation } from './trainer/evaluate.js';
+export type { RunEvent, StepMetrics } from './trainer/events.js';
+export { evaluate, type JobOptions, train } from './trainer/jobs.js';
+export type { EvalOptions, TrainOptions } from './trainer/options.js';

@@ -1,0 +1,96 @@
+// Runs a job in this process, or on ranks of its own whose events and errors come back here.
+
+import { launch } from '../distributed/launch.js';
+import { isLaunched, world } from '../distributed/world.js';
+import { resolveModel } from '../models/hub.js';
+import { type ErrorCode, ShardlineError } from '../native/index.js';
+import { type Evaluation, evaluateOnRank } from './evaluate.js';
+import type { Reporter, RunEvent } from './events.js';
+import {
+  type EvalOptions,
+  type EvalSettings,
+  evalSettings,
+  type TrainOptions,
+  type TrainSettings,
+  trainSettings,
+} from './options.js';
+import { checkUnused } from './run-folder.js';
+import { checkRanks } from './session.js';
+import { trainOnRank } from './train.js';
+
+export type Job = { modelFolder: string } & (
+  | { kind: 'train'; settings: TrainSettings }
+  | { kind: 'eval'; settings: EvalSettings }
+);
+
+/** What a rank tells the process that launched it. */
+export type RankMessage =
+  | { kind: 'event'; event: RunEvent }
+  | { kind: 'result'; result: Evaluation | undefined }
+  | { kind: 'error'; code: ErrorCode; message: string };
+
+export interface JobOptions {
+  onEvent?: Reporter;
+}
+
+/** The ranks ended on a signal. `status` is 128 plus its number. */
+export class Interrupted extends Error {
+  constructor(readonly status: number) {
+    super('the run was interrupted');
+  }
+}
+
+export async function runOnThisRank(job: Job, onEvent: Reporter): Promise<Evaluation | undefined> {
+  const group = world({ timeoutSeconds: job.settings.timeout });
+  const task = { modelFolder: job.modelFolder, group, report: group.rank === 0 ? onEvent : () => {} };
+  if (job.kind === 'eval') return await evaluateOnRank({ ...task, settings: job.settings });
+  await trainOnRank({ ...task, settings: job.settings });
+  return undefined;
+}
+
+async function runOnNewRanks(job: Job, ranks: number, onEvent: Reporter): Promise<Evaluation | undefined> {
+  let result: Evaluation | undefined;
+  const errors = new Map<number, ShardlineError>();
+  const onMessage = (received: unknown, rank: number): void => {
+    const message = received as RankMessage;
+    if (message.kind === 'event') onEvent(message.event);
+    else if (message.kind === 'result') result = message.result;
+    else errors.set(rank, new ShardlineError(message.code, message.message));
+  };
+  const script = new URL('rank-main.js', import.meta.url);
+  const { status, failure } = await launch({ ranks, script, args: [JSON.stringify(job)], onMessage });
+  if (failure)
+    throw (
+      errors.get(failure.rank) ?? new ShardlineError('transport', `rank ${failure.rank} failed: ${failure.message}`)
+    );
+  if (status !== 0) throw new Interrupted(status);
+  return result;
+}
+
+async function start(
+  request: Omit<Job, 'modelFolder'>,
+  { onEvent = () => {} }: JobOptions,
+): Promise<Evaluation | undefined> {
+  const { settings } = request;
+  const ranks = isLaunched() ? world().size : (settings.ranks ?? 1);
+  checkRanks(settings, ranks);
+  const modelFolder = await resolveModel(settings.model, {
+    revision: settings.revision,
+    weights: !('fromScratch' in settings && settings.fromScratch),
+    onProgress: (progress) => onEvent({ type: 'download', ...progress }),
+  });
+  const job = { ...request, modelFolder } as Job;
+  return await (ranks === 1 || isLaunched() ? runOnThisRank(job, onEvent) : runOnNewRanks(job, ranks, onEvent));
+}
+
+/** Does what `shardline train` does. */
+export async function train(options: TrainOptions, hooks: JobOptions = {}): Promise<void> {
+  const settings = trainSettings(options);
+  checkUnused(settings.out);
+  await start({ kind: 'train', settings }, hooks);
+}
+
+/** Does what `shardline eval` does. */
+export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<Evaluation> {
+  return (await start({ kind: 'eval', settings: evalSettings(options) }, hooks)) as Evaluation;
+}

@@ -1,0 +1,184 @@
+import { z } from 'zod';
+import { ShardlineError } from '../native/index.js';
+import {
+  amount,
+  belowOne,
+  described,
+  fraction,
+  listOf,
+  oneOf,
+  pairs,
+  paths,
+  positive,
+  text,
+  toggle,
+  wholeFrom,
+} from './option-types.js';
+
+export const MODEL_OPTIONS = {
+  model: described(text, 'M', 'a Hugging Face model folder or Hub id'),
+  revision: described(text.optional(), 'R', 'a branch, tag or commit on the Hub'),
+  precision: described(oneOf('f32', 'bf16').default('f32'), 'f32|bf16', 'the type of the weights and activations'),
+};
+
+export const DATA_OPTIONS = {
+  data: described(paths, 'FILE...', 'JSON Lines (also gzipped), a JSON array, or plain text'),
+  columns: described(pairs.optional(), 'A=B,...', 'other field names, such as prompt=question,completion=answer'),
+  asChat: described(toggle.default(false), undefined, 'read a prompt and a completion as a user and an assistant turn'),
+  chatTemplate: described(text.optional(), 'FILE', "a Jinja template in place of the model's"),
+  trainOn: described(oneOf('assistant', 'last', 'all').default('assistant'), 'assistant|last|all', "a chat's targets"),
+  maxLength: described(wholeFrom(2).optional(), 'N', "tokens per example (default: 2048, or the model's limit)"),
+};
+
+/** These change a result by rounding alone. */
+export const LAYOUT_OPTIONS = {
+  ranks: described(wholeFrom(1).optional(), 'N', 'processes to shard the model over (default: 1)'),
+  expertParallel: described(wholeFrom(1).default(1), 'E', "ranks that share each layer's experts"),
+  device: described(oneOf('auto', 'cpu', 'cuda').default('auto'), 'auto|cpu', 'where to compute'),
+  transport: described(oneOf('auto', 'shm', 'mpi', 'nccl').default('auto'), 'auto|shm', 'how ranks exchange tensors'),
+  threads: described(wholeFrom(1).optional(), 'N', 'threads per rank (default: the cores, divided among the ranks)'),
+  microBatchTokens: described(wholeFrom(1).default(2048), 'N', 'the most tokens in one forward pass'),
+  timeout: described(positive.default(1800), 'SECONDS', 'the longest wait for a peer'),
+};
+
+const OPTIMIZERS = ['adamw', 'adam', 'sgd', 'adagrad', 'rmsprop', 'adan'] as const;
+const SCHEDULES = ['constant', 'linear', 'cosine', 'wsd'] as const;
+
+export const TRAINING_OPTIONS = {
+  fromScratch: described(
+    toggle.default(false),
+    undefined,
+    "start from random weights; only the model's config is read",
+  ),
+  steps: described(wholeFrom(1).optional(), 'N', 'optimizer steps, running on into further epochs'),
+  epochs: described(positive.optional(), 'N', 'passes over the data (default: 1)'),
+  batchSize: described(wholeFrom(1).optional(), 'N', 'examples per step, over all ranks (default: 8)'),
+  batchTokens: described(wholeFrom(1).optional(), 'N', 'instead: as many whole examples as fit N tokens'),
+  seed: described(wholeFrom(0).default(0), 'N', 'seeds the data order, dropout and new weights'),
+  shuffle: described(toggle.default(true), undefined, 'keep file order in every epoch'),
+  optimizer: described(oneOf(...OPTIMIZERS).default('adamw'), 'NAME', OPTIMIZERS.join(', ')),
+  lr: described(amount.optional(), 'X', 'the peak learning rate (default: 5e-5, or 6e-4 from scratch)'),
+  eps: described(amount.optional(), 'X', 'as in torch.optim'),
+  betas: described(listOf(belowOne).optional(), 'A,B', 'as in torch.optim; adan takes three'),
+  momentum: described(amount.optional(), 'X', 'for sgd and rmsprop'),
+  weightDecay: described(amount.default(0), 'X', 'on parameters of two or more dimensions'),
+  schedule: described(oneOf(...SCHEDULES).default('linear'), 'NAME', SCHEDULES.join(', ')),
+  warmupSteps: described(wholeFrom(0).optional(), 'N', 'steps over which the rate rises from 0'),
+  warmupRatio: described(fraction.optional(), 'X', 'instead: that share of the steps'),
+  decaySteps: described(wholeFrom(0).optional(), 'N', "the length of wsd's decay (default: a tenth of the steps)"),
+  minLrRatio: described(fraction.default(0), 'X', 'the last rate, as a share of the peak'),
+  clipNorm: described(amount.default(1), 'X', "the limit on the whole gradient's norm; 0 turns it off"),
+  labelSmoothing: described(fraction.default(0), 'X', 'as in torch'),
+  routerAuxLoss: described(amount.optional(), 'X', "the balancing loss's coefficient (default: the model's)"),
+};
+
+const OUTPUT_OPTIONS = {
+  out: described(text, 'DIR', 'the folder for the model and the logs'),
+  exportDtype: described(
+    oneOf('f32', 'bf16', 'f16').optional(),
+    'f32|bf16|f16',
+    "the saved model's type (default: the precision)",
+  ),
+  recompute: described(toggle.default(false), undefined, "recompute each block's activations in the backward pass"),
+};
+
+export const EVAL_SCHEMA = z.strictObject({ ...MODEL_OPTIONS, ...DATA_OPTIONS, ...LAYOUT_OPTIONS });
+export const TRAIN_SCHEMA = z.strictObject({
+  ...MODEL_OPTIONS,
+  ...DATA_OPTIONS,
+  ...TRAINING_OPTIONS,
+  ...OUTPUT_OPTIONS,
+  ...LAYOUT_OPTIONS,
+});
+
+/** The flags of `shardline train`, in camel case. */
+export type TrainOptions = z.input<typeof TRAIN_SCHEMA>;
+/** The flags of `shardline eval`, in camel case. */
+export type EvalOptions = z.input<typeof EVAL_SCHEMA>;
+export type TrainSettings = z.output<typeof TRAIN_SCHEMA>;
+export type EvalSettings = z.output<typeof EVAL_SCHEMA>;
+
+export const flagOf = (name: string): string => `--${name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
+export const badOption = (message: string): ShardlineError => new ShardlineError('input', message);
+
+function editDistance(a: string, b: string): number {
+  let row = Array.from({ length: b.length + 1 }, (_, j) => j);
+  for (const [i, letter] of [...a].entries()) {
+    const next = [i + 1];
+    for (const [j, other] of [...b].entries()) {
+      next.push(Math.min((row[j] ?? 0) + Number(letter !== other), (row[j + 1] ?? 0) + 1, (next[j] ?? 0) + 1));
+    }
+    row = next;
+  }
+  return row[b.length] ?? 0;
+}
+
+/** Checks options and fills in the defaults. The error names the first option that is wrong. */
+export function parseOptions<S extends z.ZodObject>(schema: S, options: unknown): z.output<S> {
+  const result = schema.safeParse(options);
+  if (result.success) return result.data;
+  const { issues } = result.error;
+  const [unknown] = issues.flatMap((issue) => (issue.code === 'unrecognized_keys' ? issue.keys : []));
+  if (unknown !== undefined) {
+    const [nearest = ''] = Object.keys(schema.shape).sort(
+      (a, b) => editDistance(a, unknown) - editDistance(b, unknown),
+    );
+    throw badOption(`there is no option ${flagOf(unknown)}; the nearest is ${flagOf(nearest)}`);
+  }
+  const name = issues[0]?.path[0];
+  if (typeof name !== 'string') throw badOption('the options must be an object');
+  const given = (options as Record<string, unknown>)[name];
+  if (given === undefined) throw badOption(`${flagOf(name)} is required`);
+  throw badOption(`${flagOf(name)} is ${JSON.stringify(given)}, but takes ${issues[0]?.message}`);
+}
+
+export function checkDevice(device: EvalSettings['device']): void {
+  if (device === 'cuda') throw new ShardlineError('unsupported', 'this build has no CUDA back end; use --device cpu');
+}
+
+function checkLayout({ device, transport }: EvalSettings): void {
+  checkDevice(device);
+  if (transport !== 'auto' && transport !== 'shm') {
+    throw new ShardlineError('unsupported', `this build has no ${transport} transport; use --transport shm`);
+  }
+}
+
+export function evalSettings(options: EvalOptions): EvalSettings {
+  const settings = parseOptions(EVAL_SCHEMA, options);
+  checkLayout(settings);
+  return settings;
+}
+
+export const ALTERNATIVES = [
+  ['steps', 'epochs'],
+  ['batchSize', 'batchTokens'],
+  ['warmupSteps', 'warmupRatio'],
+] as const;
+
+/** An option that the chosen optimizer or schedule would ignore is a mistake. */
+const APPLIES_TO = {
+  eps: ['optimizer', OPTIMIZERS.filter((name) => name !== 'sgd')],
+  betas: ['optimizer', ['adamw', 'adam', 'adan']],
+  momentum: ['optimizer', ['sgd', 'rmsprop']],
+  decaySteps: ['schedule', ['wsd']],
+} as const;
+
+export function trainSettings(options: TrainOptions): TrainSettings {
+  const settings = parseOptions(TRAIN_SCHEMA, options);
+  checkLayout(settings);
+  for (const [a, b] of ALTERNATIVES) {
+    if (settings[a] !== undefined && settings[b] !== undefined)
+      throw badOption(`give ${flagOf(a)} or ${flagOf(b)}, not both`);
+  }
+  for (const [name, [choice, takers]] of Object.entries(APPLIES_TO)) {
+    if (settings[name as keyof typeof APPLIES_TO] === undefined || takers.some((taker) => taker === settings[choice]))
+      continue;
+    throw badOption(
+      `${flagOf(name)} has no effect with ${flagOf(choice)} ${settings[choice]}; it is for ${takers.join(', ')}`,
+    );
+  }
+  const betas = settings.optimizer === 'adan' ? 3 : 2;
+  if (settings.betas && settings.betas.length !== betas)
+    throw badOption(`--betas takes ${betas} numbers for ${settings.optimizer}`);
+  return settings;
+}

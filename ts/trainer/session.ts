@@ -1,0 +1,86 @@
+// What training and evaluation share: the mesh, the model and the examples of one rank.
+import { type Examples, loadExamples } from '../data/index.js';
+import type { Group } from '../distributed/group.js';
+import { Mesh } from '../distributed/mesh.js';
+import { readText } from '../models/files.js';
+import { loadDecoder } from '../models/load.js';
+import type { PretrainedDecoder } from '../models/pretrained.js';
+import { native } from '../native/index.js';
+import { setThreads } from '../tensor/index.js';
+import type { Reporter } from './events.js';
+import { badOption, type EvalSettings } from './options.js';
+
+/** What a rank is given to work with. */
+export interface RankTask<Settings> {
+  readonly settings: Settings;
+  /** The model, downloaded if need be. */
+  readonly modelFolder: string;
+  readonly group: Group;
+  readonly report: Reporter;
+}
+
+const DEFAULT_MAX_LENGTH = 2048;
+
+export const counted = (count: number, noun: string): string =>
+  `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
+
+export function checkRanks({ ranks, expertParallel }: EvalSettings, running: number): void {
+  if (ranks !== undefined && ranks !== running) {
+    throw badOption(`--ranks is ${ranks}, but the job was started with ${counted(running, 'rank')}; leave it out`);
+  }
+  if (running % expertParallel !== 0) {
+    throw badOption(`--expert-parallel ${expertParallel} must divide the number of ranks, which is ${running}`);
+  }
+}
+
+export function makeMesh(settings: EvalSettings, group: Group): Mesh {
+  checkRanks(settings, group.size);
+  if (settings.threads !== undefined) setThreads(settings.threads);
+  return new Mesh(group, { expertParallel: settings.expertParallel });
+}
+
+export function describeLayout({ world, expert }: Mesh): string {
+  const { simd, threads } = native.cpuSettings();
+  const parts = [`cpu (${simd})`, `${counted(world.size, 'rank')} × ${counted(threads, 'thread')}`];
+  if (world.size > 1) parts.push(`over ${world.transport}`);
+  if (expert.size > 1) parts.push(`expert-parallel ${expert.size}`);
+  return parts.join(', ');
+}
+
+/** Reads no weights yet. */
+export async function openModel({
+  settings,
+  modelFolder,
+}: RankTask<EvalSettings & { fromScratch?: boolean }>): Promise<PretrainedDecoder> {
+  const { precision, fromScratch, expertParallel } = settings;
+  const decoder = await loadDecoder(modelFolder, { fromScratch, dtype: precision });
+  if (expertParallel > 1 && !decoder.config.layers.some(({ feedForward }) => 'experts' in feedForward)) {
+    throw badOption(`--expert-parallel is ${expertParallel}, but this model has no experts; leave it out`);
+  }
+  return decoder;
+}
+
+export async function readExamples(
+  settings: EvalSettings,
+  decoder: PretrainedDecoder,
+  report: Reporter,
+): Promise<Examples> {
+  const { data, columns, asChat, trainOn, chatTemplate } = settings;
+  const { maxPositions, positions, vocabularySize } = decoder.config;
+  const { maxLength = Math.min(DEFAULT_MAX_LENGTH, maxPositions) } = settings;
+  if (maxLength > maxPositions) {
+    const message = `--max-length is ${maxLength}, but the model was made for at most ${maxPositions} tokens`;
+    if (positions.kind === 'learned') throw badOption(`${message}; lower it`);
+    report({ type: 'warning', message });
+  }
+  const { examples, report: found } = await loadExamples(data, {
+    tokenizer: () => decoder.tokenizer(),
+    chatTemplate: chatTemplate === undefined ? undefined : readText(chatTemplate),
+    ...{ maxLength, vocabularySize, columns, asChat, trainOn },
+  });
+  const sizes = [counted(found.rows, 'example'), counted(found.tokens, 'token'), counted(found.targets, 'target')];
+  report({ type: 'note', message: `data: ${sizes.join(', ')}` });
+  for (const message of found.warnings) report({ type: 'warning', message });
+  for (const hint of found.hints) report({ type: 'note', message: `hint: ${hint}` });
+  return examples;
+}

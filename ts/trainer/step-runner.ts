@@ -1,0 +1,97 @@
+import { type BatchItem, type Examples, pack } from '../data/index.js';
+import { exchangeJson } from '../distributed/exchange-json.js';
+import type { Mesh } from '../distributed/mesh.js';
+import { Accumulator } from '../optim/accumulator.js';
+import type { Optimizer, Schedule } from '../optim/index.js';
+import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
+import { scope, type Tensor } from '../tensor/index.js';
+import * as ops from '../tensor/ops/general.js';
+import type { StepMetrics } from './events.js';
+import { makeOptimizer, makeSchedule, peakRate } from './optimization.js';
+import type { TrainSettings } from './options.js';
+import { tokensIn, type Wave } from './waves.js';
+
+type Load = readonly (readonly number[])[];
+
+const addLoads = (a: Load, b: Load): Load =>
+  b.map((layer, i) => layer.map((rows, expert) => rows + (a[i]?.[expert] ?? 0)));
+
+/** Accumulates waves of microbatches, and turns them into optimizer steps. */
+export class StepRunner implements Disposable {
+  readonly optimizer: Optimizer;
+  readonly schedule: Schedule;
+  readonly window: Accumulator;
+  /** Stays on the device until the step ends. */
+  #lossSum: Tensor | undefined;
+  #expertLoad: Load = [];
+  #inputTokens = 0;
+  #seconds = 0;
+
+  constructor(
+    readonly model: ShardedDecoder,
+    readonly mesh: Mesh,
+    readonly examples: Examples,
+    readonly settings: TrainSettings,
+    steps: number,
+  ) {
+    this.schedule = makeSchedule(settings, steps);
+    this.optimizer = makeOptimizer(model.parameters(), settings, mesh.world).keep();
+    this.window = new Accumulator(model.parameters()).keep();
+  }
+
+  runWave(wave: Wave): void {
+    const began = performance.now();
+    const { labelSmoothing, routerAuxLoss } = this.settings;
+    const own: readonly BatchItem[] = wave[this.mesh.data.rank] ?? [];
+    const onExpertLoad = (load: Load): void => {
+      this.#expertLoad = addLoads(this.#expertLoad, load);
+    };
+    scope(() => {
+      const loss = this.model.loss(this.mesh.lossContext(), pack(own, this.examples), {
+        labelSmoothing,
+        routerAuxLoss,
+        onExpertLoad,
+      });
+      this.window.backward(loss);
+      using before = this.#lossSum;
+      this.#lossSum = ops.add(ops.cast(loss.globalSum('crossEntropy'), 'f64'), before ?? 0).keep();
+    });
+    this.#inputTokens += tokensIn(wave.flat(), this.examples);
+    this.#seconds += (performance.now() - began) / 1000;
+  }
+
+  /** Updates the model, unless the step had no targets or its gradient is not finite. The schedule moves on anyway. */
+  finishStep(): StepMetrics {
+    const began = performance.now();
+    const { factor } = this.schedule;
+    const { result, count } = scope(() => {
+      const { gradients, count, empty } = this.window.finish();
+      return { result: empty ? undefined : this.optimizer.step(gradients, { lrFactor: factor }), count: Number(count) };
+    });
+    this.schedule.advance();
+    const loss = result ? (this.#lossSum?.item() ?? 0) / count : null;
+    const loads =
+      this.#expertLoad.length > 0 ? exchangeJson(this.mesh.data, 'the expert load', this.#expertLoad) : undefined;
+    const seconds = this.#seconds + (performance.now() - began) / 1000;
+    const metrics: StepMetrics = {
+      step: this.schedule.position,
+      loss,
+      gradNorm: result?.gradNorm ?? null,
+      lr: peakRate(this.settings) * factor,
+      tokens: count,
+      seconds,
+      tokensPerSecond: this.#inputTokens / seconds,
+      ...(result?.applied === false && { skipped: true }),
+      ...(loads && { expertLoad: loads.reduce(addLoads) }),
+    };
+    this.#lossSum?.dispose();
+    [this.#lossSum, this.#expertLoad, this.#inputTokens, this.#seconds] = [undefined, [], 0, 0];
+    return metrics;
+  }
+
+  [Symbol.dispose](): void {
+    this.#lossSum?.dispose();
+    this.window.dispose();
+    this.optimizer.dispose();
+  }
+}
