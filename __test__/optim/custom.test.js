@@ -30,7 +30,11 @@ test('a large parameter is updated in pieces, and an input may be handed back as
 
 test('a mistake in the algorithm shows before any group is written', (t) => {
   const mistakes = [
-    ['shape', /mine failed on the parameter custom: it returned f32\[1\]/, ({ state }) => ({ weight: tensor([1]), state })],
+    [
+      'shape',
+      /mine failed on the parameter custom: it returned f32\[1\]/,
+      ({ state }) => ({ weight: tensor([1]), state }),
+    ],
     ['dtype', /f64\[3\] for old/, ({ weight }) => ({ weight, state: { old: tensor([1, 2, 3], { dtype: 'f64' }) } })],
     ['argument', /no tensor for old/, ({ weight }) => ({ weight, state: {} })],
     ['argument', /is not a function/, ({ weight }) => weight.misspelt()],

@@ -1,6 +1,17 @@
 import test from 'ava';
 import {
-  adagrad, adam, adamw, adan, defineAlgorithm, memoryUse, Optimizer, rmsprop, ShardlineError, scope, sgd, tensor,
+  adagrad,
+  adam,
+  adamw,
+  adan,
+  defineAlgorithm,
+  memoryUse,
+  Optimizer,
+  rmsprop,
+  ShardlineError,
+  scope,
+  sgd,
+  tensor,
 } from '../../dist/index.js';
 import { assertClose, gradientsOf, makeParameters, parameterOf, snapshot, train } from './support.js';
 
@@ -25,7 +36,10 @@ test('a parameter that a step does not use keeps its value, state and step count
   const after = snapshot(optimizer, parameters);
   t.deepEqual(after[0], before[0]);
   t.notDeepEqual(after[1].weight, before[1].weight);
-  t.deepEqual(after.map((part) => part.step), [2, 3, 2]);
+  t.deepEqual(
+    after.map((part) => part.step),
+    [2, 3, 2],
+  );
 });
 
 test('each group has its own algorithm, rate and clipping, and the model norm spans them all', (t) => {
@@ -46,7 +60,10 @@ test('each group has its own algorithm, rate and clipping, and the model norm sp
   assertClose(t, weights(), [-0.3, -4, 0.75, -5]);
 });
 
-for (const [dtype, rounded] of [['bf16', 1 + 2 ** -7], ['f16', 1 + 10 * 2 ** -10]]) {
+for (const [dtype, rounded] of [
+  ['bf16', 1 + 2 ** -7],
+  ['f16', 1 + 10 * 2 ** -10],
+]) {
   test(`steps too small for ${dtype} add up in the master, and are lost without one`, (t) => {
     const parameters = ['with', 'without'].map((path) => parameterOf(path, [1], { dtype }));
     const group = (index) => ({ parameters: [parameters[index]], algorithm: sgd(), lr: 2 ** -12 });
@@ -62,7 +79,11 @@ for (const [dtype, rounded] of [['bf16', 1 + 2 ** -7], ['f16', 1 + 10 * 2 ** -10
 
 test('a norm that is not finite is reported, and nothing is written', (t) => {
   const { parameters, optimizer, before } = trained(t);
-  for (const [value, gradNorm] of [[NaN, NaN], [-Infinity, Infinity], [1e60, Infinity]]) {
+  for (const [value, gradNorm] of [
+    [NaN, NaN],
+    [-Infinity, Infinity],
+    [1e60, Infinity],
+  ]) {
     const gradients = gradientsOf(parameters, [undefined, [1], [1, value]], { precision: 'f64' });
     t.deepEqual(optimizer.step(gradients), { gradNorm, applied: false });
     t.deepEqual(snapshot(optimizer, parameters), before);
@@ -71,7 +92,8 @@ test('a norm that is not finite is reported, and nothing is written', (t) => {
 
 test('a bad rate or scale, and a gradient for a frozen or unlisted parameter, change nothing', (t) => {
   const { parameters, optimizer, harmless, gradients } = trained(t);
-  for (const lr of [NaN, -1, Infinity, 1e39, '1']) harmless('argument', /the rate is/, () => optimizer.step(gradients, { lr }));
+  for (const lr of [NaN, -1, Infinity, 1e39, '1'])
+    harmless('argument', /the rate is/, () => optimizer.step(gradients, { lr }));
   harmless('argument', /lrFactor is -1/, () => optimizer.step(gradients, { lrFactor: -1 }));
   harmless('argument', /no option rate/, () => optimizer.step(gradients, { rate: 1 }));
   harmless('argument', /scale is Infinity/, () => optimizer.step(gradientsOf(parameters, [], { lossScale: 0 })));
@@ -122,10 +144,12 @@ test('bad options are refused where they are given', (t) => {
 test('state of the wrong shape, type or kind is refused before any is loaded', (t) => {
   const { optimizer, harmless } = trained(t, { dtype: 'bf16' });
   const good = optimizer.exportState();
-  const load = (changes, path = 'p2') => () => {
-    const states = new Map([...good].map(([name, state]) => [name, { ...state, step: 99 }]));
-    optimizer.loadState(states.set(path, { ...good.get('p2'), ...changes }));
-  };
+  const load =
+    (changes, path = 'p2') =>
+    () => {
+      const states = new Map([...good].map(([name, state]) => [name, { ...state, step: 99 }]));
+      optimizer.loadState(states.set(path, { ...good.get('p2'), ...changes }));
+    };
   const slots = (values, dtype) => ({ slots: { ...good.get('p2').slots, exp_avg: tensor(values, { dtype }) } });
   harmless('shape', /p2, exp_avg is f32\[3\], but must be f32\[2\]/, load(slots([1, 2, 3])));
   harmless('dtype', /exp_avg is bf16\[2\]/, load(slots([1, 2], 'bf16')));

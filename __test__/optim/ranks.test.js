@@ -9,13 +9,19 @@ const on = (count, name, args) => runRanks(count, new URL('on-ranks.js', import.
 test.before('compile the Lion example', () => {
   const settings = '--ignoreConfig --strict --skipLibCheck --module nodenext --target es2023 --lib esnext --types node';
   const files = '--rootDir examples --outDir build/lion examples/lion.ts';
-  execFileSync('npx', `tsc ${settings} ${files}`.split(' '), { cwd: new URL('../..', import.meta.url), stdio: 'inherit' });
+  execFileSync('npx', `tsc ${settings} ${files}`.split(' '), {
+    cwd: new URL('../..', import.meta.url),
+    stdio: 'inherit',
+  });
 });
 
 for (const count of [1, 2, 3, 5]) {
   test.serial(`every algorithm and option follows its reference for 50 steps on ${count} ranks`, async (t) => {
     const ranks = await on(count, 'trainAll');
-    t.deepEqual(ranks.flatMap((rank) => rank.error ?? []), []);
+    t.deepEqual(
+      ranks.flatMap((rank) => rank.error ?? []),
+      [],
+    );
     for (const [index, { weights, slots, ...run }] of runs.entries()) {
       const snapshots = ranks.map((rank) => rank[index]);
       for (const [name, expected] of Object.entries({ weights, ...slots })) {
@@ -25,7 +31,10 @@ for (const count of [1, 2, 3, 5]) {
       }
       for (const parts of snapshots) {
         t.deepEqual(Object.keys(parts[0].slots).sort(), Object.keys(slots).sort());
-        t.deepEqual(parts.map((part) => part.step), [50, 50, 33]);
+        t.deepEqual(
+          parts.map((part) => part.step),
+          [50, 50, 33],
+        );
       }
     }
   });
@@ -34,7 +43,11 @@ for (const count of [1, 2, 3, 5]) {
 test.serial('shards [3] and [4] are clipped to [0.6, 0.8], not each on its own', async (t) => {
   const ranks = await on(2, 'clipAcrossShards');
   for (const kind of [0, 1]) {
-    assertClose(t, ranks.flatMap((rank) => [rank[kind].gradNorm, -rank[kind].weight]), [5, 0.6, 5, 0.8]);
+    assertClose(
+      t,
+      ranks.flatMap((rank) => [rank[kind].gradNorm, -rank[kind].weight]),
+      [5, 0.6, 5, 0.8],
+    );
   }
 });
 
@@ -57,16 +70,20 @@ test.serial('what goes wrong on one rank stops the step on all, and the next ste
   }
 });
 
-test.serial('unsharded state loads exactly onto any layout, and training goes on as if it had not stopped', async (t) => {
-  const [saved, ...others] = await on(3, 'resume', { first: 1, last: 5 });
-  t.deepEqual(others, [saved, saved]);
-  t.deepEqual(await on(4, 'resume', { saved, first: 6, last: 5 }), [saved, saved, saved, saved]);
-  const [resumed] = await on(4, 'resume', { saved, first: 6, last: 12 });
-  const [straight] = await on(1, 'resume', { first: 1, last: 12 });
-  const numbers = (states) => Object.values(states).flatMap(({ step, slots, master }) => [step, master, ...Object.values(slots)].flat());
-  t.is(numbers(straight).length, 57);
-  assertClose(t, numbers(resumed), numbers(straight), 'the final state', 1e-7);
-});
+test.serial(
+  'unsharded state loads exactly onto any layout, and training goes on as if it had not stopped',
+  async (t) => {
+    const [saved, ...others] = await on(3, 'resume', { first: 1, last: 5 });
+    t.deepEqual(others, [saved, saved]);
+    t.deepEqual(await on(4, 'resume', { saved, first: 6, last: 5 }), [saved, saved, saved, saved]);
+    const [resumed] = await on(4, 'resume', { saved, first: 6, last: 12 });
+    const [straight] = await on(1, 'resume', { first: 1, last: 12 });
+    const numbers = (states) =>
+      Object.values(states).flatMap(({ step, slots, master }) => [step, master, ...Object.values(slots)].flat());
+    t.is(numbers(straight).length, 57);
+    assertClose(t, numbers(resumed), numbers(straight), 'the final state', 1e-7);
+  },
+);
 
 test.serial('state is not unsharded when ranks hold different parameters under one path', async (t) => {
   for (const { error } of await on(2, 'exportUnrelated')) t.regex(error.message, /ranks count 4 elements of .* own/);

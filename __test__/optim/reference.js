@@ -12,7 +12,8 @@ function adan(lr, { betas: [b1, b2, b3] = [0.98, 0.92, 0.99], eps = 1e-8, weight
     state.exp_avg_diff = average(state.exp_avg_diff, change, b2);
     state.exp_avg_sq = average(state.exp_avg_sq, (g + b2 * change) ** 2, b3);
     const hat = (value, beta) => value / (1 - beta ** step);
-    const u = (hat(state.exp_avg, b1) + b2 * hat(state.exp_avg_diff, b2)) / (Math.sqrt(hat(state.exp_avg_sq, b3)) + eps);
+    const u =
+      (hat(state.exp_avg, b1) + b2 * hat(state.exp_avg_diff, b2)) / (Math.sqrt(hat(state.exp_avg_sq, b3)) + eps);
     return noProx ? p * (1 - lr * weightDecay) - lr * u : (p - lr * u) / (1 + lr * weightDecay);
   };
 }
@@ -42,7 +43,10 @@ function run(rule, name, options, lr, clip) {
     values(parameter, 0).map((first, index) => {
       const steps = Array.from({ length: STEPS }, (_, step) => values(parameter, step + 1)?.[index]);
       const [state, gradients] = [{}, steps.filter((gradient) => gradient !== undefined)];
-      return { state, weight: gradients.reduce((weight, gradient, at) => update(weight, gradient, state, at + 1), first) };
+      return {
+        state,
+        weight: gradients.reduce((weight, gradient, at) => update(weight, gradient, state, at + 1), first),
+      };
     }),
   );
   const slots = Object.keys(elements[0].state).map((slot) => [slot, elements.map(({ state }) => state[slot])]);

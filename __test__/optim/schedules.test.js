@@ -31,7 +31,8 @@ test('the other schedules and their combinations have the factors worked out by 
     [sum(halving, falling), [2, 1.25, 0.75]],
     [mean(halving, falling, new Schedule((position) => position)), [2 / 3, 0.75, 2.75 / 3]],
   ];
-  for (const [schedule, factors] of cases) assertClose(t, run(schedule, factors.length), factors, schedule.definition.name, 1e-15);
+  for (const [schedule, factors] of cases)
+    assertClose(t, run(schedule, factors.length), factors, schedule.definition.name, 1e-15);
 });
 
 test('the position is all that a resume needs', (t) => {

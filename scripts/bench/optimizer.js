@@ -59,7 +59,10 @@ if (python) {
   const script = fileURLToPath(new URL('optimizer.py', import.meta.url));
   const input = JSON.stringify({ sizes: SIZES, threads: Number(threads), repeats: REPEATS });
   const peer = JSON.parse(execFileSync(python, [script], { input, encoding: 'utf8' }));
-  rows.push(['PyTorch fused, f32, no clipping', peer.step, 28], ['PyTorch fused, f32, with clipping', peer.clipped, 40]);
+  rows.push(
+    ['PyTorch fused, f32, no clipping', peer.step, 28],
+    ['PyTorch fused, f32, with clipping', peer.clipped, 40],
+  );
   peak = Math.max(peak, peer.bandwidth);
 }
 

@@ -50,7 +50,9 @@ function computePiece(job: CustomUpdate, start: number): [Tensor, Tensor][] {
     return written.has(values.storage) ? copyOf(values) : values.detach();
   };
   const next = checked('the weight', result?.weight);
-  const writes = Object.values(mapValues(slots, (slot, name): [Tensor, Tensor] => [slot, checked(name, result?.state?.[name])]));
+  const writes = Object.values(
+    mapValues(slots, (slot, name): [Tensor, Tensor] => [slot, checked(name, result?.state?.[name])]),
+  );
   if (master) writes.push([master, next]);
   return [...writes, [stored, stored.dtype === 'f32' ? next : new Tensor(native.cast(next.handle, stored.dtype))]];
 }

@@ -1,5 +1,5 @@
 import type { Group } from '../distributed/group.js';
-import { messageOf, native, type ShardResult, ShardlineError, type StepGroup } from '../native/index.js';
+import { messageOf, native, ShardlineError, type ShardResult, type StepGroup } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { Gradients, Owned, scope, Tensor } from '../tensor/index.js';
 import { refuseUnknown } from './algorithms.js';
@@ -110,7 +110,11 @@ export class Optimizer extends Owned {
       const exported = new Map<string, ParameterState>();
       for (const [path, { parameter }] of members) {
         const state = this.#states.get(parameter);
-        if (state) exported.set(path, mapTensors(state, (held) => exportTensor(held, parameter, form, this.#ranks)));
+        if (state)
+          exported.set(
+            path,
+            mapTensors(state, (held) => exportTensor(held, parameter, form, this.#ranks)),
+          );
       }
       return exported;
     });
@@ -130,7 +134,10 @@ export class Optimizer extends Owned {
     scope(() => {
       const loaded = new Map<Parameter, ParameterState>();
       for (const { parameter, state } of checked) {
-        loaded.set(parameter, mapTensors(state, (source) => importTensor(source, parameter, form)));
+        loaded.set(
+          parameter,
+          mapTensors(state, (source) => importTensor(source, parameter, form)),
+        );
       }
       for (const tensor of [...loaded.values()].flatMap(tensorsOf)) tensor.keep();
       this.release();
@@ -218,7 +225,10 @@ export class Optimizer extends Owned {
         throw new ShardlineError('argument', `step: ${parameter} is frozen, but has a gradient`);
       }
       if (!this.#ranks && parameter.trainable && parameter.region.length < parameter.size) {
-        throw new ShardlineError('argument', `step: ${parameter} is sharded; give the optimizer the group of its ranks`);
+        throw new ShardlineError(
+          'argument',
+          `step: ${parameter} is sharded; give the optimizer the group of its ranks`,
+        );
       }
     }
     if (unclaimed.size === 0) return;

@@ -42,7 +42,9 @@ export const copyOf = (source: Tensor): Tensor => new Tensor(native.cast(source.
 /** Unsharding adds up the ranks' counted regions, which is right only if those make up each parameter once. */
 export function checkCoverage(parameters: readonly Parameter[], group: Group | undefined): void {
   const lengths = parameters.map(({ region }) => (region.counted || !group ? region.length : 0));
-  const totals = group ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64' }), 'sum', LABEL).toArray()) : lengths;
+  const totals = group
+    ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64' }), 'sum', LABEL).toArray())
+    : lengths;
   for (const [index, parameter] of parameters.entries()) {
     if (totals[index] === parameter.size) continue;
     const problem = `the optimizer's ranks count ${totals[index]} elements of ${parameter}, which has ${parameter.size}`;

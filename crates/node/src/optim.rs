@@ -46,10 +46,14 @@ impl AlgorithmSpec {
                 Rule::Adam { betas: self.betas()?, eps, amsgrad, decoupled: name == "adamw", cautious }
             }
             (None, "sgd") => Rule::Sgd { momentum, dampening: number(self.dampening), nesterov: flag(self.nesterov) },
-            (None, "adagrad") => {
-                Rule::Adagrad { lr_decay: number(self.lr_decay), initial_sum: number(self.initial_accumulator_value), eps }
+            (None, "adagrad") => Rule::Adagrad {
+                lr_decay: number(self.lr_decay),
+                initial_sum: number(self.initial_accumulator_value),
+                eps,
+            },
+            (None, "rmsprop") => {
+                Rule::RmsProp { alpha: number(self.alpha), eps, momentum, centered: flag(self.centered) }
             }
-            (None, "rmsprop") => Rule::RmsProp { alpha: number(self.alpha), eps, momentum, centered: flag(self.centered) },
             (None, "adan") => Rule::Adan { betas: self.betas()?, eps, no_prox: flag(self.no_prox) },
             (None, other) => return Err(error!(Argument, "there is no algorithm {other:?}")),
         };
@@ -94,7 +98,9 @@ pub struct StepShard {
 impl StepShard {
     fn shard(self) -> core::Result<Shard> {
         let steps = size("the step count", self.steps)? as u64;
-        let state = |held: StateHandles| Ok(State { steps, slots: tensors(&held.slots)?, master: optional_tensor(held.master)? });
+        let state = |held: StateHandles| {
+            Ok(State { steps, slots: tensors(&held.slots)?, master: optional_tensor(held.master)? })
+        };
         Ok(Shard {
             path: self.path,
             weight: tensor(self.weight)?,
@@ -153,7 +159,11 @@ pub fn algorithm_slots(spec: AlgorithmSpec) -> Result<Vec<String>> {
 }
 
 #[napi]
-pub fn optimizer_step(ranks: Option<&External<NativeGroup>>, groups: Vec<StepGroup>, scale: f64) -> Result<StepOutcome> {
+pub fn optimizer_step(
+    ranks: Option<&External<NativeGroup>>,
+    groups: Vec<StepGroup>,
+    scale: f64,
+) -> Result<StepOutcome> {
     guard(|| {
         let channel = ranks.map(|ranks| &**ranks);
         let groups: core::Result<Vec<_>> = groups.into_iter().map(StepGroup::group).collect();

@@ -91,7 +91,10 @@ fn check_ready(rank: usize, message: &[u8]) -> Result<()> {
         [READY, ..] if message.len() > size_of::<u64>() => Ok(()),
         [REFUSED, kind, reason @ ..] if usize::from(*kind) < KINDS.len() => {
             let reason = String::from_utf8_lossy(reason);
-            Err(Error::new(KINDS[usize::from(*kind)], format!("no rank took this step, because on rank {rank}: {reason}")))
+            Err(Error::new(
+                KINDS[usize::from(*kind)],
+                format!("no rank took this step, because on rank {rank}: {reason}"),
+            ))
         }
         _ => Err(error!(Collective, "{LABEL}: rank {rank} sent something else")),
     }

@@ -10,4 +10,4 @@ mod ballot;
 mod step;
 
 pub use ballot::{Channel, refuse, share_failure};
-pub use step::{Clip, ParameterGroup, Outcome, Shard, step};
+pub use step::{Clip, Outcome, ParameterGroup, Shard, step};

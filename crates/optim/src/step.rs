@@ -122,6 +122,7 @@ fn decide(groups: &[ParameterGroup], squares: &[Option<f64>], scale: f64) -> Out
         Some(Clip::Value(_)) | None => scale,
     };
     let present = shards_of(groups).zip(squares);
-    let factors = present.map(|((group, _), square)| square.filter(|_| norm.is_finite()).map(|square| factor(group, square)));
+    let factors =
+        present.map(|((group, _), square)| square.filter(|_| norm.is_finite()).map(|square| factor(group, square)));
     Outcome { norm, factors: factors.collect() }
 }

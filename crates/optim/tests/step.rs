@@ -70,7 +70,11 @@ struct Flaky {
 impl Channel for Flaky {
     fn exchange(&self, label: &str, message: &[u8]) -> Result<Vec<Vec<u8>>> {
         let call = self.calls.replace(self.calls.get() + 1);
-        if self.failing == Some(call) { Err(error!(Transport, "the peer left")) } else { ALONE.exchange(label, message) }
+        if self.failing == Some(call) {
+            Err(error!(Transport, "the peer left"))
+        } else {
+            ALONE.exchange(label, message)
+        }
     }
 }
 

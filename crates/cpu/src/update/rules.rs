@@ -137,7 +137,8 @@ impl Rule for RmsProp {
         let mut direction = quotient(gradient, variance.sqrt() + V::splat(self.eps));
         if let Some(keep) = self.momentum {
             let buffer = Average { keep, take: 1.0 };
-            direction = if self.centered { state.average(2, buffer, direction) } else { state.average(1, buffer, direction) };
+            direction =
+                if self.centered { state.average(2, buffer, direction) } else { state.average(1, buffer, direction) };
         }
         add_scaled(weight, -self.rate, direction)
     }

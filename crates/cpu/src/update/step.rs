@@ -39,7 +39,9 @@ pub unsafe fn update_block(isa: Isa, update: &Update, block: Range<usize>) {
             Some(gradient) => (narrow(isa, gradient, range.clone(), update.factor, &mut gradient_tile), 1.0),
         };
         let run = |weights: &mut [f32]| {
-            let slots = std::array::from_fn(|index| state.slots.get(index).map_or(&mut [][..], |slot| part(slot, range.clone())));
+            let slots = std::array::from_fn(|index| {
+                state.slots.get(index).map_or(&mut [][..], |slot| part(slot, range.clone()))
+            });
             rules::run(isa, formula, Tile { weights, slots, gradients, factor, bound });
         };
         if let Some(master) = &state.master {

@@ -12,13 +12,39 @@ pub struct Algorithm {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Rule {
     /// AdamW when `decoupled`.
-    Adam { betas: [f64; 2], eps: f64, amsgrad: bool, decoupled: bool, cautious: bool },
-    Sgd { momentum: f64, dampening: f64, nesterov: bool },
-    Adagrad { lr_decay: f64, initial_sum: f64, eps: f64 },
-    RmsProp { alpha: f64, eps: f64, momentum: f64, centered: bool },
-    Adan { betas: [f64; 3], eps: f64, no_prox: bool },
+    Adam {
+        betas: [f64; 2],
+        eps: f64,
+        amsgrad: bool,
+        decoupled: bool,
+        cautious: bool,
+    },
+    Sgd {
+        momentum: f64,
+        dampening: f64,
+        nesterov: bool,
+    },
+    Adagrad {
+        lr_decay: f64,
+        initial_sum: f64,
+        eps: f64,
+    },
+    RmsProp {
+        alpha: f64,
+        eps: f64,
+        momentum: f64,
+        centered: bool,
+    },
+    Adan {
+        betas: [f64; 3],
+        eps: f64,
+        no_prox: bool,
+    },
     /// The caller computes this update itself. The kernel only sets up the state, at the first step.
-    Custom { name: String, slots: Vec<String> },
+    Custom {
+        name: String,
+        slots: Vec<String>,
+    },
 }
 
 /// Kernels compute in f32, so "finite" means finite there.
@@ -82,7 +108,9 @@ impl Algorithm {
             Rule::RmsProp { momentum, centered, .. } => {
                 &[("square_avg", true), ("grad_avg", centered), ("momentum_buffer", momentum > 0.0)]
             }
-            Rule::Adan { .. } => &[("exp_avg", true), ("exp_avg_diff", true), ("exp_avg_sq", true), ("previous_grad", true)],
+            Rule::Adan { .. } => {
+                &[("exp_avg", true), ("exp_avg_diff", true), ("exp_avg_sq", true), ("previous_grad", true)]
+            }
             Rule::Custom { ref slots, .. } => return slots.iter().map(String::as_str).collect(),
         };
         kept.iter().filter(|(_, kept)| *kept).map(|(name, _)| *name).collect()

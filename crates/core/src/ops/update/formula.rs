@@ -114,7 +114,8 @@ impl Algorithm {
                 l2,
             }),
             Rule::Adan { betas: [first, change, second], eps, no_prox } => {
-                let (shrink, rate) = if no_prox { (1.0 - decay, rate) } else { (1.0 / (1.0 + decay), rate / (1.0 + decay)) };
+                let (shrink, rate) =
+                    if no_prox { (1.0 - decay, rate) } else { (1.0 / (1.0 + decay), rate / (1.0 + decay)) };
                 Formula::Adan(Adan {
                     first: Average::with_decay(first),
                     change: Average::with_decay(change),
