@@ -8,7 +8,7 @@ import { checkErrors, differences, dot, peakBytes, seeded, variable } from './pr
 
 const KEY = 0xfedc_ba98_7654_3210n;
 const range = (length) => Array.from({ length }, (_, i) => i);
-const offsets = (lengths) => lengths.reduce((ends, length) => [...ends, ends.at(-1) + length], [0]);
+const offsets = (lengths) => range(lengths.length + 1).map((i) => lengths.slice(0, i).reduce((a, b) => a + b, 0));
 
 function absorb(state, word) {
   let x = BigInt.asUintN(64, (state ^ BigInt(word)) + 0x9e3779b97f4a7c15n);

@@ -1,5 +1,5 @@
-// What each rank does in ranks.test.js, which first compiles the Lion example.
-import { lion } from '../../build/lion/lion.js';
+// What each rank does in ranks.test.js.
+import { lion } from '../../build/examples/lion.js';
 import * as shardline from '../../dist/index.js';
 import { runs } from './reference.js';
 import { gradientsOf, makeParameters, parameterOf, plainState, STEPS, snapshot, train, values } from './support.js';

@@ -1,19 +1,9 @@
-import { execFileSync } from 'node:child_process';
 import test from 'ava';
 import { runRanks } from '../support/ranks.js';
 import { runs } from './reference.js';
 import { assertClose, joined } from './support.js';
 
 const on = (count, name, args) => runRanks(count, new URL('on-ranks.js', import.meta.url).href, name, args);
-
-test.before('compile the Lion example', () => {
-  const settings = '--ignoreConfig --strict --skipLibCheck --module nodenext --target es2023 --lib esnext --types node';
-  const files = '--rootDir examples --outDir build/lion examples/lion.ts';
-  execFileSync('npx', `tsc ${settings} ${files}`.split(' '), {
-    cwd: new URL('../..', import.meta.url),
-    stdio: 'inherit',
-  });
-});
 
 for (const count of [1, 2, 3, 5]) {
   test.serial(`every algorithm and option follows its reference for 50 steps on ${count} ranks`, async (t) => {

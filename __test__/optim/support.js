@@ -1,5 +1,5 @@
 import { readFileSync } from 'node:fs';
-import { Gradients, Parameter, scope, tensor } from '../../dist/index.js';
+import { Gradients, nn, scope, tensor } from '../../dist/index.js';
 
 export const fixture = JSON.parse(readFileSync(new URL('../fixtures/optimizers.json', import.meta.url), 'utf8'));
 export const STEPS = 50;
@@ -18,7 +18,7 @@ export function values(parameter, step) {
 /** A parameter with the given flat values, sharded over `group` if there is one. */
 export function parameterOf(path, whole, { group, shape = [whole.length], dtype = 'f32', ...placement } = {}) {
   const initializer = ({ start, length }) => tensor(whole.slice(start, start + length), { dtype });
-  const parameter = new Parameter(shape, initializer, { dtype });
+  const parameter = new nn.Parameter(shape, initializer, { dtype });
   parameter.path = path;
   parameter.place({ rank: group?.rank, ranks: group?.size, ...placement });
   return parameter;

@@ -4,7 +4,7 @@ import { execFileSync } from 'node:child_process';
 import { availableParallelism } from 'node:os';
 import { fileURLToPath } from 'node:url';
 import { parseArgs } from 'node:util';
-import { adamw, Gradients, Optimizer, Parameter, scope, setThreads, Tensor } from '../../dist/index.js';
+import { adamw, Gradients, nn, Optimizer, scope, setThreads, Tensor } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
 
 const REPEATS = 12;
@@ -34,7 +34,7 @@ function bandwidth() {
 
 function timeStep(dtype) {
   const gradients = new Gradients();
-  const parameters = SIZES.map((size) => new Parameter([size], () => filled(size, 0.5, dtype), { dtype }));
+  const parameters = SIZES.map((size) => new nn.Parameter([size], () => filled(size, 0.5, dtype), { dtype }));
   for (const parameter of parameters) {
     parameter.place({});
     gradients.set(parameter, filled(parameter.size, 0.01));
