@@ -1,8 +1,8 @@
 // Turns an option schema into a command's flags, and the flags and a config file back into options.
 import { type Command, Option } from 'commander';
 import type { z } from 'zod';
-import { isRecord, readText } from '../models/files.js';
 import { messageOf } from '../native/index.js';
+import { isRecord, readText } from '../records/files.js';
 import { flagHelp } from '../trainer/option-types.js';
 import { badOption, flagOf } from '../trainer/options.js';
 

@@ -2,10 +2,10 @@ import { setImmediate } from 'node:timers/promises';
 import { Command } from 'commander';
 import { z } from 'zod';
 import { renderPrompt } from '../data/index.js';
-import { readText } from '../models/files.js';
 import { generate } from '../models/generate.js';
 import { loadDecoder } from '../models/load.js';
 import type { Tokenizer } from '../models/tokenizer.js';
+import { readText } from '../records/files.js';
 import { setThreads } from '../tensor/index.js';
 import { amount, described, fraction, text, toggle, wholeFrom } from '../trainer/option-types.js';
 import {

@@ -1,6 +1,6 @@
 // @huggingface/jinja ignores the argument of strip, lstrip and rstrip and takes off all white space, so Qwen3's
 // `content.lstrip('\n')` would lose a leading space that transformers keeps. Such calls go to these functions instead.
-import { isRecord } from '../models/files.js';
+import { isRecord } from '../records/files.js';
 
 function stripper(left: boolean, right: boolean) {
   return (text: string, characters: string): string => {

@@ -1,5 +1,5 @@
 // Recognizes the forms that rows come in, and brings them to three.
-import { isRecord } from '../models/files.js';
+import { isRecord } from '../records/files.js';
 import type { ChatMessage } from './chat-template.js';
 import { MASKED } from './examples.js';
 import { badInput, quoted } from './problems.js';

@@ -1,6 +1,6 @@
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { withIoErrors } from './files.js';
+import { withIoErrors } from '../records/files.js';
 
 /** What a model's config needs to know about the byte tokenizer. Ids 0 to 255 are the bytes. */
 export const BYTE_TOKENIZER = { vocabularySize: 258, eosId: 256 } as const;

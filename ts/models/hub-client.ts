@@ -2,7 +2,7 @@
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { messageOf, ShardlineError } from '../native/index.js';
-import { isFile, isRecord, readText } from './files.js';
+import { isFile, isRecord, readText } from '../records/files.js';
 import { hubHome, isCommit, pathSetting } from './hub-cache.js';
 
 /** 'unreachable' covers no network, a failing server and offline mode; 'gated' covers any lack of access. */

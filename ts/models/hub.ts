@@ -1,12 +1,12 @@
 import { existsSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { messageOf, ShardlineError } from '../native/index.js';
-import { isFile, isFolder } from './files.js';
+import { isFile, isFolder } from '../records/files.js';
+import { indexNameOf, WEIGHTS_FILE } from '../records/safetensors-header.js';
 import { isCommit, ModelCache } from './hub-cache.js';
 import { HubClient, HubError, isUnreachable, withRetries } from './hub-client.js';
 import { downloadBlob } from './hub-download.js';
 import { noWeightsError } from './safetensors.js';
-import { indexNameOf, WEIGHTS_FILE } from './safetensors-header.js';
 import { readWeightsIndex } from './safetensors-index.js';
 import { TOKENIZER_FILES } from './tokenizer.js';
 

@@ -1,11 +1,11 @@
 import { join, resolve } from 'node:path';
 import { ShardlineError } from '../native/index.js';
+import { isFile, readJsonObject, readText } from '../records/files.js';
 import { type DType, scope } from '../tensor/index.js';
 import { full } from '../tensor/ops/general.js';
 import { bytesOf, sizeOf } from '../tensor/tensor.js';
 import { readConfig } from './families/index.js';
 import { Settings, TOKEN_IDS } from './families/settings.js';
-import { isFile, readJsonObject, readText } from './files.js';
 import { startFromFiles, startFromScratch } from './first-values.js';
 import { type ResolveOptions, resolveModel } from './hub.js';
 import { type ModelSource, PretrainedDecoder } from './pretrained.js';

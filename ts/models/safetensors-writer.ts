@@ -1,8 +1,7 @@
 import { closeSync, fsyncSync, mkdirSync, openSync, readdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { native, ShardlineError } from '../native/index.js';
-import { sizeOf, type Tensor } from '../tensor/tensor.js';
-import { withIoErrors } from './files.js';
+import { withIoErrors } from '../records/files.js';
 import {
   bytesOf,
   ELEMENT_BYTES,
@@ -12,7 +11,8 @@ import {
   layOut,
   WEIGHTS_FILE,
   type WeightsEntry,
-} from './safetensors-header.js';
+} from '../records/safetensors-header.js';
+import { sizeOf, type Tensor } from '../tensor/tensor.js';
 
 export interface WeightsWriterOptions {
   /** Default: model.safetensors. */

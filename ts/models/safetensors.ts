@@ -1,8 +1,7 @@
 import { closeSync, openSync, readdirSync } from 'node:fs';
 import { join } from 'node:path';
 import { native, ShardlineError } from '../native/index.js';
-import { formatShape, sizeOf, type Tensor } from '../tensor/tensor.js';
-import { isFile, isFolder, withIoErrors } from './files.js';
+import { isFile, isFolder, withIoErrors } from '../records/files.js';
 import {
   ELEMENT_BYTES,
   indexNameOf,
@@ -11,10 +10,11 @@ import {
   readHeader,
   type StoredTensor,
   WEIGHTS_FILE,
-} from './safetensors-header.js';
+} from '../records/safetensors-header.js';
+import { formatShape, sizeOf, type Tensor } from '../tensor/tensor.js';
 import { readWeightsIndex } from './safetensors-index.js';
 
-export type { StoredTensor, WeightsEntry } from './safetensors-header.js';
+export type { StoredTensor, WeightsEntry } from '../records/safetensors-header.js';
 export { WeightsWriter, type WeightsWriterOptions } from './safetensors-writer.js';
 
 interface Source extends LocatedTensor {

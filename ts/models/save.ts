@@ -1,17 +1,18 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { allOrNone } from '../distributed/all-or-none.js';
 import type { Group } from '../distributed/group.js';
 import { ShardlineError } from '../native/index.js';
+import { isFile, withIoErrors } from '../records/files.js';
+import { FolderDraft } from '../records/folder-draft.js';
+import { isKnownDType } from '../records/safetensors-header.js';
 import type { DType } from '../tensor/index.js';
 import { full } from '../tensor/ops/general.js';
-import { isFile, withIoErrors } from './files.js';
-import { FolderDraft } from './folder-draft.js';
 import { torchDType } from './load.js';
 import { PretrainedDecoder } from './pretrained.js';
 import { Weights, type WeightsEntry, WeightsWriter } from './safetensors.js';
-import { isKnownDType } from './safetensors-header.js';
 import { overlaps } from './stored-names.js';
-import { allOrNone, streamParameters } from './stream-parameters.js';
+import { streamParameters } from './stream-parameters.js';
 import { TOKENIZER_FILES } from './tokenizer.js';
 
 export interface SaveOptions {

@@ -1,8 +1,9 @@
 // Brings sharded parameters to one rank piece by piece, so that it can write them without ever holding them.
+import { allOrNone } from '../distributed/all-or-none.js';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import { abandonOnError } from '../distributed/failure.js';
 import type { Group } from '../distributed/group.js';
-import { type ErrorCode, messageOf, ShardlineError } from '../native/index.js';
+import { ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { scope, type Tensor } from '../tensor/index.js';
 
@@ -17,24 +18,6 @@ interface Piece {
 }
 
 type Range = readonly [start: number, length: number];
-
-/** Runs `body`, which has no collectives. If it throws on any rank, this throws on all, and the group stays usable. */
-export function allOrNone<T>(group: Group | undefined, label: string, body: () => T): T {
-  if (!group || group.size === 1) return body();
-  type Failure = { code: ErrorCode; message: string } | null;
-  let result: T;
-  try {
-    result = body();
-  } catch (error) {
-    const code = error instanceof ShardlineError ? error.code : 'internal';
-    exchangeJson<Failure>(group, label, { code, message: messageOf(error) });
-    throw error;
-  }
-  for (const [rank, failure] of exchangeJson<Failure>(group, label, null).entries()) {
-    if (failure) throw new ShardlineError(failure.code, `rank ${group.ranks[rank]} failed: ${failure.message}`);
-  }
-  return result;
-}
 
 /** Cuts a parameter into pieces in logical order. Of several replicas, the first rank's is taken. */
 function piecesOf(parameter: Parameter, held: readonly (Range | undefined)[]): Piece[] {

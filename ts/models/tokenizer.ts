@@ -1,6 +1,6 @@
 import { join } from 'node:path';
 import { native, ShardlineError } from '../native/index.js';
-import { isFile, isRecord, readJsonObject, readText } from './files.js';
+import { isFile, isRecord, readJsonObject, readText } from '../records/files.js';
 
 /** The files that make up a tokenizer. A model has some of them, and an export copies those. */
 export const TOKENIZER_FILES: readonly string[] = [

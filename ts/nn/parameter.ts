@@ -153,12 +153,15 @@ export class Parameter implements Disposable {
     const offset = Math.min(rank * slot, sizeOf(localShape));
     const length = Math.min(slot, sizeOf(localShape) - offset);
     const region = { start: (rows?.first ?? 0) * rowSize + offset, length, counted };
-    const shard = scope(() => noGrad(() => this.#makeShard(region, slot, seed, device))).keep();
-    this.dispose();
-    const leaf: Leaf = { shape: [slot], dtype: this.#dtype === 'f64' ? 'f64' : 'f32', device };
-    const whole = ranks === 1 ? shard.view(0, localShape).keep() : undefined;
-    this.#placed = { shard, region, localShape, leaf, whole };
-    this.trainable = this.#trainable;
+    const shard = scope(() => noGrad(() => this.#makeShard(region, slot, seed, device)));
+    this.#adopt(shard, region, localShape, ranks === 1);
+  }
+
+  /** @internal Takes over `shard`, of any storage type, in place of this rank's slot. */
+  replaceShard(shard: Tensor): void {
+    const { region, localShape, whole } = this.#require();
+    this.#dtype = shard.dtype;
+    this.#adopt(shard, region, localShape, whole !== undefined);
   }
 
   /** Frees the values. */
@@ -174,6 +177,14 @@ export class Parameter implements Disposable {
 
   toString(): string {
     return `the parameter ${this.path || formatShape(this.shape)}`;
+  }
+
+  #adopt(shard: Tensor, region: Region, localShape: Shape, isWhole: boolean): void {
+    this.dispose();
+    const leaf: Leaf = { shape: shard.shape, dtype: this.#dtype === 'f64' ? 'f64' : 'f32', device: shard.device };
+    const whole = isWhole ? shard.view(0, localShape).keep() : undefined;
+    this.#placed = { shard: shard.keep(), region, localShape, leaf, whole };
+    this.trainable = this.#trainable;
   }
 
   #makeShard({ start, length }: Region, slot: number, seed: number, device: Device): Tensor {

@@ -3,8 +3,8 @@ import { hostname } from 'node:os';
 import { join } from 'node:path';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import type { Group } from '../distributed/group.js';
-import { withIoErrors } from '../models/files.js';
 import type { Parameter } from '../nn/parameter.js';
+import { withIoErrors } from '../records/files.js';
 import type { StepMetrics } from './events.js';
 import { badOption, type TrainSettings } from './options.js';
 

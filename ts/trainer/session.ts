@@ -2,10 +2,10 @@
 import { type Examples, loadExamples } from '../data/index.js';
 import type { Group } from '../distributed/group.js';
 import { Mesh } from '../distributed/mesh.js';
-import { readText } from '../models/files.js';
 import { loadDecoder } from '../models/load.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { native } from '../native/index.js';
+import { readText } from '../records/files.js';
 import { setThreads } from '../tensor/index.js';
 import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
