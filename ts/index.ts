@@ -43,6 +43,9 @@ export {
   type ShardedDecoder,
   shardDecoder,
 } from './parallel/sharded-decoder.js';
+export { capture, captureAsync, type PendingRecord } from './records/capture.js';
+export type { CaptureOptions, Training } from './records/contents.js';
+export { type Restored, type RestoreOptions, restore } from './records/restore.js';
 export * from './tensor/index.js';
 export type { Evaluation } from './trainer/evaluate.js';
 export type { RunEvent, StepMetrics } from './trainer/events.js';

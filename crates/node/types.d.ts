@@ -7,3 +7,5 @@ export type OpenTokenizer = { readonly brand: unique symbol };
 export type NativeGroup = { readonly brand: unique symbol };
 export type NativeJob = { readonly brand: unique symbol };
 export type NativeWork = { readonly brand: unique symbol };
+export type NativeShardWriter = { readonly brand: unique symbol };
+export type NativeLock = { readonly brand: unique symbol };

@@ -22,11 +22,14 @@ export interface Share {
 /** A microbatch's loss without a loss context: a sum, or a mean that its share multiplies. */
 export type MicrobatchLoss = Share & ({ readonly sum: Tensor } | { readonly mean: Tensor });
 
-export interface FinishedWindow {
-  readonly gradients: Gradients;
+interface WindowTotals {
   readonly microbatches: number;
   readonly count: bigint;
   readonly weight: number;
+}
+
+export interface FinishedWindow extends WindowTotals {
+  readonly gradients: Gradients;
   /** The denominator is zero: there is no mean, and the caller should skip the step. */
   readonly empty: boolean;
 }
@@ -42,7 +45,7 @@ export class Accumulator extends Owned {
   /** How each parameter was placed when the window opened; undefined for a frozen one. */
   #leaves: (Leaf | undefined)[] = [];
   #sums: Gradients | undefined;
-  #totals = { microbatches: 0, count: 0n, weight: 0 };
+  #totals: WindowTotals = { microbatches: 0, count: 0n, weight: 0 };
   #broken = false;
 
   constructor(
@@ -123,6 +126,21 @@ export class Accumulator extends Owned {
     if (as === 'mean') gradients.scale = denominator === 0 ? 0 : 1 / (this.lossScale * denominator);
     this.reset();
     return { ...totals, gradients, empty: denominator === 0 };
+  }
+
+  /** @internal The sums so far, for a record. They still belong to the window. */
+  pending(): Gradients | undefined {
+    this.#checkLeaves([]);
+    return this.#sums;
+  }
+
+  /** @internal Takes over the sums and totals of a window from a record. */
+  reopen(sums: Gradients, totals: WindowTotals): this {
+    this.reset();
+    this.#checkLeaves([...sums.sums.keys()]);
+    this.#sums = sums.keep();
+    this.#totals = totals;
+    return this;
   }
 
   /** Drops what the window holds. */

@@ -5,6 +5,7 @@ import { Gradients, Owned, scope, Tensor } from '../tensor/index.js';
 import { refuseUnknown } from './algorithms.js';
 import { applyCustom, type CustomUpdate, rehearse } from './custom-update.js';
 import { checkAmount, type ParameterGroup, type ParameterGroupOptions, resolveGroups } from './groups.js';
+import { detachSnapshots } from './snapshots.js';
 import {
   checkCoverage,
   checkForm,
@@ -77,6 +78,7 @@ export class Optimizer extends Owned {
   /** Updates each parameter that has a gradient on any rank. The gradients are only read. */
   step(gradients: Gradients, options: StepOptions = {}): StepResult {
     const { request, jobs } = this.#planOrRefuse(gradients, options);
+    detachSnapshots();
     let writing = false;
     try {
       const { norm, shards } = native.optimizerStep(this.#ranks?.handle, request, gradients.scale);
@@ -139,11 +141,23 @@ export class Optimizer extends Owned {
           mapTensors(state, (source) => importTensor(source, parameter, form)),
         );
       }
-      for (const tensor of [...loaded.values()].flatMap(tensorsOf)) tensor.keep();
-      this.release();
-      this.#states = loaded;
-      this.#failure = undefined;
+      this.adoptStates(loaded);
     });
+  }
+
+  /** @internal The padded state itself, for a record. */
+  heldStates(): ReadonlyMap<Parameter, ParameterState> {
+    this.#members();
+    this.#requireConsistent('capture');
+    return this.#states;
+  }
+
+  /** @internal Takes over padded state that has been checked. */
+  adoptStates(states: Map<Parameter, ParameterState>): void {
+    for (const tensor of [...states.values()].flatMap(tensorsOf)) tensor.keep();
+    this.release();
+    this.#states = states;
+    this.#failure = undefined;
   }
 
   protected override release(): void {

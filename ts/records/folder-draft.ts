@@ -68,7 +68,7 @@ export class FolderDraft implements Disposable {
 
   /** Removes the draft, unless it is finished. */
   [Symbol.dispose](): void {
-    if (isFolder(this.path)) this.#writing(() => rmSync(this.path, { recursive: true }));
+    if (isFolder(this.path)) this.#writing(() => rmSync(this.path, { recursive: true, maxRetries: 3 }));
   }
 
   #writing(body: () => void): void {

@@ -57,7 +57,7 @@ function cutShort(path: string, needed: number, size: number): ShardlineError {
   return new ShardlineError('format', `${path} is cut short: ${cause}. Download or copy it again`);
 }
 
-function readAt(fd: number, position: number, length: number): Buffer {
+export function readAt(fd: number, position: number, length: number): Buffer {
   const bytes = Buffer.alloc(length);
   return bytes.subarray(0, readSync(fd, bytes, 0, length, position));
 }
@@ -114,8 +114,11 @@ export function readHeader(fd: number, path: string): Map<string, LocatedTensor>
   return tensors;
 }
 
-/** The bytes that start a file of these entries, and where in the file each entry begins. */
-export function layOut(entries: readonly WeightsEntry[]): { header: Buffer; begins: Map<WeightsEntry, number> } {
+/** The bytes that start a file of these entries, and where each begins. A `trailer` of plain bytes ends the file. */
+export function layOut<Entry extends WeightsEntry>(
+  entries: readonly Entry[],
+  trailer?: { name: string; bytes: number },
+): { header: Buffer; begins: Map<Entry, number> } {
   // Wide types go first and the header is padded, so that every tensor is aligned for readers that map the file.
   const ordered = entries.toSorted((a, b) => ELEMENT_BYTES[b.dtype] - ELEMENT_BYTES[a.dtype]);
   let end = 0;
@@ -128,6 +131,9 @@ export function layOut(entries: readonly WeightsEntry[]): { header: Buffer; begi
     name,
     { dtype: dtype.toUpperCase(), shape, data_offsets: [begin, end] },
   ]);
+  if (trailer) {
+    described.push([trailer.name, { dtype: 'U8', shape: [trailer.bytes], data_offsets: [end, end + trailer.bytes] }]);
+  }
   const json = JSON.stringify(Object.fromEntries([['__metadata__', { format: 'pt' }], ...described]));
   const length = Math.ceil(Buffer.byteLength(json) / 8) * 8;
   const header = Buffer.alloc(LENGTH_BYTES + length, ' ');

@@ -6,6 +6,7 @@
 mod collectives;
 mod control;
 mod group;
+mod interrupt;
 mod job;
 mod order;
 mod queue;
@@ -15,6 +16,7 @@ mod watchdog;
 
 pub use control::{Control, Failure};
 pub use group::Group;
+pub use interrupt::exit_on_second_interrupt;
 pub use queue::Work;
 pub use shm::run_threads;
 pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};

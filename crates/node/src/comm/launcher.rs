@@ -56,3 +56,9 @@ pub fn close_job(job: &mut External<NativeJob>) -> Result<()> {
 pub fn die_with_parent(parent: u32) -> Result<()> {
     guard(|| shm::die_with_parent(parent))
 }
+
+/// Call this after adding a listener for SIGINT.
+#[napi]
+pub fn exit_on_second_interrupt() {
+    shardline_comm::exit_on_second_interrupt();
+}

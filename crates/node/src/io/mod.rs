@@ -1,4 +1,5 @@
-//! Weights files and tokenizers.
+//! Weights files, records and tokenizers.
 
 pub mod ranges;
+pub mod records;
 pub mod tokenizer;

@@ -7,6 +7,12 @@ use shardline_io::FileRange;
 use crate::boundary::{DTypeName, Handle, Result, guard, size, tensor};
 
 /// Node opens and closes the files, so that the header and the tensors come from one descriptor.
+pub fn borrow_file(fd: f64) -> core::Result<ManuallyDrop<File>> {
+    let fd = size("fd", fd)?.try_into().map_err(|_| error!(Argument, "{fd} is not a file descriptor"))?;
+    // SAFETY: the file is never dropped, so the descriptor stays its owner's. On one that is closed, calls fail.
+    Ok(ManuallyDrop::new(unsafe { File::from_raw_fd(fd) }))
+}
+
 fn with_range(
     fd: f64,
     label: &str,
@@ -15,9 +21,7 @@ fn with_range(
     body: impl FnOnce(FileRange) -> core::Result<()>,
 ) -> Result<()> {
     guard(|| {
-        let fd = size("fd", fd)?.try_into().map_err(|_| error!(Argument, "{fd} is not a file descriptor"))?;
-        // SAFETY: the file is never dropped, so the descriptor stays its owner's. On one that is closed, calls fail.
-        let file = ManuallyDrop::new(unsafe { File::from_raw_fd(fd) });
+        let file = borrow_file(fd)?;
         body(FileRange { file: &file, label, position: size("position", position)? as u64, dtype: dtype.parse()? })
     })
 }

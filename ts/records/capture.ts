@@ -1,0 +1,132 @@
+import { setTimeout } from 'node:timers/promises';
+import { allOrNone, shareResults } from '../distributed/all-or-none.js';
+import type { Group } from '../distributed/group.js';
+import { ShardlineError } from '../native/index.js';
+import { attachedSnapshots } from '../optim/snapshots.js';
+import { scope } from '../tensor/index.js';
+import { type CaptureOptions, type Contents, planContents, type Training, tensorsToWrite } from './contents.js';
+import { FolderDraft } from './folder-draft.js';
+import { MANIFEST_FILE, manifestText } from './manifest.js';
+import { ShardWriter } from './shard-file.js';
+
+/** Ranks wait for the disk in short turns, so that a slow one is not taken for a stalled peer. */
+const BLOCKING_TURN_MILLISECONDS = 100;
+const POLL_MILLISECONDS = 5;
+
+const uncommitted = new Set<PendingRecord>();
+
+function reportUncommitted(): void {
+  for (const { folder } of uncommitted) {
+    console.error(`Shardline: the record ${folder} was never committed, so it was not saved; await its commit()`);
+    process.exitCode ||= 1;
+  }
+}
+
+/**
+ * A record that is being written while training goes on. It exists once it is committed. Committing is collective: all
+ * ranks do it at the same point of their programs, and a write that failed on one throws on all.
+ */
+export class PendingRecord implements Disposable {
+  readonly #group: Group | undefined;
+  readonly #contents: Contents;
+  readonly #draft: FolderDraft | undefined;
+  #writer: ShardWriter | undefined;
+  #isCommitted = false;
+
+  /** @internal */
+  constructor(
+    readonly folder: string,
+    training: Training,
+    options: CaptureOptions,
+    trainingGoesOn: boolean,
+  ) {
+    const { group } = options;
+    const rank = group?.rank ?? 0;
+    this.#group = group;
+    this.#contents = planContents(training, options);
+    let draft: FolderDraft | undefined;
+    const [draftPath = ''] = shareResults(group, 'capture: folder', () => {
+      if (rank === 0) draft = new FolderDraft(folder, () => false);
+      return draft?.path;
+    });
+    this.#draft = draft;
+    this.#orGiveUp(() =>
+      allOrNone(group, 'capture: start', () => {
+        this.#writer = scope(
+          () => new ShardWriter(draftPath, rank, tensorsToWrite(training, this.#contents, rank, trainingGoesOn)),
+        );
+        attachedSnapshots.add(this.#writer);
+      }),
+    );
+    if (uncommitted.size === 0) process.on('exit', reportUncommitted);
+    uncommitted.add(this);
+  }
+
+  /** Commits if every rank has finished writing, and says whether the record is committed. It does not wait. */
+  tryCommit(): boolean {
+    return this.commitWithin(0);
+  }
+
+  /** Waits for the writing without blocking the event loop, and commits. Call no other collective meanwhile. */
+  async commit(): Promise<void> {
+    while (!this.tryCommit()) await setTimeout(POLL_MILLISECONDS);
+  }
+
+  /** @internal */
+  commitWithin(milliseconds: number): boolean {
+    if (this.#isCommitted) return true;
+    const writer = this.#writer;
+    if (!writer) throw new ShardlineError('state', `the record ${this.folder} has failed or was given up`);
+    return this.#orGiveUp(() => {
+      const files = shareResults(this.#group, 'capture: files', () => writer.outcome(milliseconds));
+      if (!files.every((file) => file !== null)) return false;
+      allOrNone(this.#group, 'capture: commit', () => {
+        this.#draft?.write(MANIFEST_FILE, manifestText({ files, ...this.#contents }));
+        this.#draft?.finish();
+      });
+      this.#isCommitted = true;
+      this.dispose();
+      return true;
+    });
+  }
+
+  /** Gives the record up and removes its files, unless it is committed. */
+  dispose(): void {
+    if (uncommitted.delete(this) && uncommitted.size === 0) process.off('exit', reportUncommitted);
+    if (this.#writer) attachedSnapshots.delete(this.#writer);
+    this.#writer?.cancel();
+    this.#writer = undefined;
+    if (!this.#isCommitted) this.#draft?.[Symbol.dispose]();
+  }
+
+  [Symbol.dispose](): void {
+    this.dispose();
+  }
+
+  #orGiveUp<T>(body: () => T): T {
+    try {
+      return body();
+    } catch (error) {
+      this.dispose();
+      throw error;
+    }
+  }
+}
+
+/**
+ * Writes a record of this moment to a new folder, which appears whole or not at all. It never steps, normalizes or
+ * clears anything, so it may be called in the middle of a window.
+ */
+export function capture<State>(folder: string, training: Training<State>, options: CaptureOptions = {}): void {
+  const record = new PendingRecord(folder, training, options, false);
+  while (!record.commitWithin(BLOCKING_TURN_MILLISECONDS));
+}
+
+/** Like `capture`, but returns once the moment is fixed. Training may go on while the files are written. */
+export function captureAsync<State>(
+  folder: string,
+  training: Training<State>,
+  options: CaptureOptions = {},
+): PendingRecord {
+  return new PendingRecord(folder, training, options, true);
+}

@@ -1,0 +1,164 @@
+import { allOrNone } from '../distributed/all-or-none.js';
+import type { Group } from '../distributed/group.js';
+import { ShardlineError } from '../native/index.js';
+import type { Parameter } from '../nn/parameter.js';
+import { Accumulator } from '../optim/accumulator.js';
+import { Optimizer, type ParameterState, Schedule } from '../optim/index.js';
+import { Gradients, scope, type Tensor } from '../tensor/index.js';
+import { buffersOf } from './buffers.js';
+import { checkFrozenBase, checkOptimizer, checkSchedule, type Pair, pairParameters } from './compare.js';
+import type { HasParameters } from './contents.js';
+import type { Manifest } from './manifest.js';
+import { StoredRecord } from './stored-record.js';
+
+/** The callbacks run in the order in which they are listed. Leave one out to skip that part of the record. */
+export interface RestoreOptions<Model, State, O, S> {
+  /** All ranks that hold a part of the model. Their number and layout need not be those of the capture. */
+  readonly group?: Group;
+  /** Checks the caller's state and gives it its type. */
+  readonly state?: (stored: unknown) => State;
+  /** Builds the model, and shards or initializes it. Its values and storage types are then replaced. */
+  readonly model: (state: State) => Model | Promise<Model>;
+  /** Its groups get their state, and their rates, from the record. */
+  readonly optimizer?: (model: Model, state: State) => O;
+  readonly schedule?: (state: State) => S;
+  /** False leaves the pending gradients unread. */
+  readonly window?: boolean;
+  /** What may differ from the record: the optimizer's options, clipping and rates, the schedule, the frozen base. */
+  readonly acceptChanged?: readonly ('optimizer' | 'schedule' | 'base')[];
+  /** Gives half-precision parameters that have an f32 master its value and type: for an export, not for training. */
+  readonly preferMasters?: boolean;
+}
+
+export interface Restored<Model, State, O, S> {
+  readonly model: Model;
+  readonly state: State;
+  readonly optimizer: O;
+  readonly schedule: S;
+  /** As it was at the capture, over all of the model's parameters. */
+  readonly window: Accumulator | undefined;
+}
+
+interface Slots {
+  readonly weights: Map<Parameter, Tensor>;
+  readonly gradients: Map<Parameter, Tensor>;
+  readonly states: Map<Parameter, ParameterState>;
+}
+
+interface Wanted {
+  readonly states: boolean;
+  readonly gradients: boolean;
+  readonly masters: boolean;
+}
+
+/** Reads into new tensors, so that a damaged record changes nothing. */
+function readSlots(record: StoredRecord, pairs: readonly Pair[], wanted: Wanted): Slots {
+  const slots: Slots = { weights: new Map(), gradients: new Map(), states: new Map() };
+  for (const [parameter, stored] of pairs) {
+    if (stored.fingerprint !== undefined) continue;
+    const { weight, gradient, master, slots: named } = buffersOf(stored);
+    slots.weights.set(parameter, record.readSlot((wanted.masters && master) || weight, parameter));
+    if (wanted.gradients && gradient && record.reaches(gradient, parameter)) {
+      slots.gradients.set(parameter, record.readSlot(gradient, parameter));
+    }
+    if (!wanted.states || !stored.state) continue;
+    slots.states.set(parameter, {
+      step: stored.state.step,
+      slots: Object.fromEntries([...named].map(([slot, buffer]) => [slot, record.readSlot(buffer, parameter)])),
+      master: master && record.readSlot(master, parameter),
+    });
+  }
+  return slots;
+}
+
+/** Puts the weights in place, and the old ones back if `body` throws. */
+function withWeights<T>(weights: Slots['weights'], body: () => T): T {
+  const before = new Map([...weights.keys()].map((parameter) => [parameter, parameter.shard.detach()]));
+  for (const [parameter, shard] of weights) parameter.replaceShard(shard);
+  try {
+    return body();
+  } catch (error) {
+    for (const [parameter, shard] of before) parameter.replaceShard(shard);
+    throw error;
+  }
+}
+
+function reopenWindow(
+  { window }: Manifest,
+  model: HasParameters,
+  pending: Slots['gradients'],
+): Accumulator | undefined {
+  if (!window) return undefined;
+  const { microbatches, count, weight, ...options } = window;
+  const sums = new Gradients(options);
+  for (const [parameter, gradient] of pending) sums.set(parameter, gradient);
+  return new Accumulator(model.parameters(), options).reopen(sums, { microbatches, count: BigInt(count), weight });
+}
+
+function made<T>(what: 'optimizer' | 'schedule', type: abstract new (...args: never[]) => T, value: unknown): T {
+  if (value instanceof type) return value;
+  throw new ShardlineError('argument', `restore: the ${what} callback must return its ${type.name}, not ${value}`);
+}
+
+/** Runs an asynchronous callback; if it fails on any rank, this throws on all. */
+async function awaitOnAll<T>(group: Group | undefined, label: string, body: () => T | Promise<T>): Promise<T> {
+  const [outcome] = await Promise.allSettled([Promise.resolve().then(body)]);
+  return allOrNone(group, label, () => {
+    if (outcome.status === 'rejected') throw outcome.reason;
+    return outcome.value;
+  });
+}
+
+/**
+ * Loads a record onto any ranks, each of which reads only its own ranges. It never steps or runs a backward pass. If
+ * the record is damaged or does not fit, it throws on all ranks and the model keeps its values.
+ */
+export async function restore<
+  Model extends HasParameters,
+  State = unknown,
+  O extends Optimizer | undefined = undefined,
+  S extends Schedule | undefined = undefined,
+>(folder: string, options: RestoreOptions<Model, State, O, S>): Promise<Restored<Model, State, O, S>> {
+  const { group, acceptChanged = [], preferMasters = false } = options;
+  using record = allOrNone(group, 'restore: manifest', () => new StoredRecord(folder));
+  const { manifest } = record;
+  const wanted = {
+    states: options.optimizer !== undefined,
+    gradients: options.window !== false && manifest.window !== undefined,
+    masters: preferMasters,
+  };
+  const [state, model] = await awaitOnAll(group, 'restore: model', async () => {
+    const lacking = (['optimizer', 'schedule'] as const).find((part) => options[part] && !manifest[part]);
+    if (lacking) throw new ShardlineError('input', `${folder} holds no ${lacking}; restore it without that callback`);
+    if (preferMasters && wanted.states)
+      throw new ShardlineError('argument', 'restore: preferMasters takes no optimizer');
+    const typed = options.state ? options.state(record.state) : (record.state as State);
+    return [typed, await options.model(typed)] as const;
+  });
+  const goesOn = wanted.states || wanted.gradients;
+  const pairs = allOrNone(group, 'restore: parameters', () => pairParameters(model, manifest, goesOn));
+  if (!acceptChanged.includes('base')) checkFrozenBase(pairs, group);
+  const keepsOwnSettings = acceptChanged.includes('optimizer');
+
+  const parts = scope(() => {
+    const slots = allOrNone(group, 'restore: tensors', () => readSlots(record, pairs, wanted));
+    return withWeights(slots.weights, () => {
+      const checked = allOrNone(group, 'restore: optimizer', () => {
+        const optimizer = options.optimizer && made('optimizer', Optimizer, options.optimizer(model, state));
+        if (optimizer) checkOptimizer(optimizer, manifest, keepsOwnSettings);
+        const schedule = options.schedule && made('schedule', Schedule, options.schedule(state));
+        if (schedule && !acceptChanged.includes('schedule')) checkSchedule(schedule, manifest);
+        const window = wanted.gradients ? reopenWindow(manifest, model, slots.gradients) : undefined;
+        return { optimizer, schedule, window };
+      });
+      const { optimizer, schedule } = checked;
+      optimizer?.adoptStates(slots.states);
+      for (const [index, own] of keepsOwnSettings ? [] : (optimizer?.groups.entries() ?? [])) {
+        own.lr = manifest.optimizer?.[index]?.lr ?? own.lr;
+      }
+      if (schedule) schedule.position = manifest.schedule?.position ?? 0;
+      return checked;
+    });
+  });
+  return { model, state, ...parts } as Restored<Model, State, O, S>;
+}
