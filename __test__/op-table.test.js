@@ -1,5 +1,8 @@
+import { execFileSync } from 'node:child_process';
+import { fileURLToPath } from 'node:url';
 import test from 'ava';
 import { native } from '../dist/native/index.js';
+import * as ops from '../dist/ops.js';
 import { tensor, withGradient } from '../dist/tensor/index.js';
 import { input, rowProblems } from './support/op-table.js';
 
@@ -39,4 +42,14 @@ test('the op table finds a leak', (t) => t.regex(problemsWith({ forward: () => t
 test('the op table finds bits that depend on the thread count', (t) => {
   const forward = (values) => values.fill(values[0] * (1 + 1e-6 * native.cpuSettings().threads), 0, 1);
   t.regex(problemsWith({ forward }), /thread count/);
+});
+
+test('every op has a row or a test in the ops folder, whose title starts with its name', (t) => {
+  const script = fileURLToPath(new URL('support/op-titles.js', import.meta.url));
+  const titles = JSON.parse(execFileSync(process.execPath, [script], { encoding: 'utf8' }));
+  const tested = new Set(titles.flatMap((title) => title.match(/^\w+((, | and )\w+)*/)?.[0].split(/, | and /)));
+  t.deepEqual(
+    Object.keys(ops).filter((name) => !tested.has(name)),
+    [],
+  );
 });

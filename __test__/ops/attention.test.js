@@ -1,34 +1,14 @@
 import test from 'ava';
 import { backward, tensor } from '../../dist/tensor/index.js';
-import { add, mul, narrow, softmax, sum } from '../../dist/tensor/ops/general.js';
+import { add, mul, slice, softmax, sum } from '../../dist/tensor/ops/general.js';
 import { rowKeys } from '../../dist/tensor/ops/layers.js';
 import { attention, matmul } from '../../dist/tensor/ops/products.js';
-import { indices, input, opTable } from '../support/op-table.js';
+import { logSumExp, range, total } from '../support/arrays.js';
+import { KEY, keepFactors } from '../support/op-dropout.js';
+import { constant, indices, input, opTable } from '../support/op-table.js';
 import { checkErrors, differences, dot, peakBytes, seeded, variable } from './product-checks.js';
 
-const KEY = 0xfedc_ba98_7654_3210n;
-const range = (length) => Array.from({ length }, (_, i) => i);
-const offsets = (lengths) => range(lengths.length + 1).map((i) => lengths.slice(0, i).reduce((a, b) => a + b, 0));
-
-function absorb(state, word) {
-  let x = BigInt.asUintN(64, (state ^ BigInt(word)) + 0x9e3779b97f4a7c15n);
-  x = BigInt.asUintN(64, (x ^ (x >> 30n)) * 0xbf58476d1ce4e5b9n);
-  x = BigInt.asUintN(64, (x ^ (x >> 27n)) * 0x94d049bb133111ebn);
-  return x ^ (x >> 31n);
-}
-
-/** Dropout's factor for each position, from the definition of the random numbers. */
-function keepFactors(probability, rowKey, head) {
-  const state = [KEY, rowKey, head].reduce(absorb, 0n);
-  const [offset, salt] = [state, state >> 32n].map((half) => Number(BigInt.asIntN(32, half)));
-  return (position) => {
-    let x = (position + offset) | 0;
-    x = Math.imul(x ^ (x >>> 17), 0xed5ad4bb) ^ salt;
-    x = Math.imul(x ^ (x >>> 11), 0xac4c1b51);
-    x = Math.imul(x ^ (x >>> 15), 0x31848bab);
-    return (x ^ (x >>> 14)) >>> 1 >= Math.round(probability * 2 ** 31) ? 1 / (1 - probability) : 0;
-  };
-}
+const offsets = (lengths) => range(lengths.length + 1).map((count) => total(lengths.slice(0, count)));
 
 function reference({ q, k, v, boundaries, keyBoundaries, scale, window = Infinity, probability, keys }) {
   const [tokens, heads, size] = q.shape;
@@ -40,11 +20,10 @@ function reference({ q, k, v, boundaries, keyBoundaries, scale, window = Infinit
     const seen = range(Math.min(ownKey - firstKey + 1, window)).map((back) => ownKey - back);
     const start = (key) => (key * k.shape[1] + Math.floor((head * k.shape[1]) / heads)) * size;
     const scores = seen.map((key) => dot(size, [q.data, row * size], [k.data, start(key)]) * (scale ?? size ** -0.5));
-    const greatest = Math.max(...scores);
-    const total = scores.reduce((sum, score) => sum + Math.exp(score - greatest), 0);
+    const logSum = logSumExp(scores);
     const keep = probability ? keepFactors(probability, keys.data[token], head) : () => 1;
     for (const [i, key] of seen.entries()) {
-      const [weight, from] = [(keep(key - firstKey) * Math.exp(scores[i] - greatest)) / total, start(key)];
+      const [weight, from] = [keep(key - firstKey) * Math.exp(scores[i] - logSum), start(key)];
       for (let d = 0; d < size; d++) data[row * size + d] += weight * v.data[from + d];
     }
   }
@@ -72,7 +51,9 @@ opTable([
       attentionCase([257], [2, 1, 2]),
       attentionCase([200], [1, 1, 4], { window: 7 }),
       attentionCase([5, 130], [2, 2, 3], { window: 97 }),
-      attentionCase([9], [2, 1, 4], { window: 1 }),
+      attentionCase([9], [2, 1, 4], { window: 2 }),
+      // With one key to see, the gradients of q and k cancel to rounding noise, which no relative tolerance fits.
+      attentionCase([9], [2, 1, 4], { window: 1, q: constant([9, 2, 4]), k: constant([9, 1, 4]) }),
       attentionCase([1, 0, 20], [4, 2, 5], { keyLengths: [193, 3, 110] }),
       attentionCase([0], [2, 1, 4], { keyLengths: [3] }),
       attentionCase([2, 3], [2, 1, 4], { keyLengths: [120, 3], window: 30, probability: 0.5 }),
@@ -114,7 +95,7 @@ test('large scores do not overflow', (t) => {
 function packedAfter(lengths, length) {
   const boundaries = offsets([...lengths, length]);
   const tokens = boundaries.at(-1);
-  const last = (x, count) => narrow(x, 0, x.dim(0) - count, count);
+  const last = (x, count) => slice(x, 0, -count);
   const inputs = [6, 2, 2].map((heads, i) => last(seeded(i, [400, heads, 8]), tokens).requireGradient());
   const dropout = { probability: 0.2, key: KEY, rowKeys: last(rowKeys(range(400), range(400)), tokens) };
   const out = attention(...inputs, { boundaries, dropout });
@@ -130,19 +111,21 @@ test('queries against a cache have the bits that they have in the whole document
   const [q, k, v] = [6, 2, 2].map((heads, seed) => seeded(seed, [200, heads, 16]));
   const whole = attention(q, k, v, { boundaries: [0, 200] });
   for (const count of [1, 30]) {
-    const cached = attention(narrow(q, 0, 200 - count, count), k, v, {
+    const cached = attention(slice(q, 0, -count), k, v, {
       boundaries: [0, count],
       keyBoundaries: [0, 200],
     });
-    t.deepEqual(cached.read(), narrow(whole, 0, 200 - count, count).read());
+    t.deepEqual(cached.read(), slice(whole, 0, -count).read());
   }
 });
 
 test('no matrix of all scores exists, forward or backward', (t) => {
-  const tokens = 8192;
-  const inputs = [1, 2, 3].map((seed) => variable(seed, [tokens, 1, 4]));
-  const allScores = 4 * tokens * tokens;
-  t.true(peakBytes(() => backward(sum(attention(...inputs, { boundaries: [0, tokens] })))) < allScores / 10);
+  const [once, twice] = [4096, 8192].map((tokens) => {
+    const inputs = [1, 2, 3].map((seed) => variable(seed, [tokens, 1, 4]));
+    return peakBytes(() => backward(sum(attention(...inputs, { boundaries: [0, tokens] }))));
+  });
+  t.true(twice < (4 * 8192 ** 2) / 10, `${twice} bytes are a large part of all scores`);
+  t.true(twice <= 2 * once, `twice the tokens take ${twice / once} times the memory`);
 });
 
 test('bad arguments throw typed errors', (t) => {

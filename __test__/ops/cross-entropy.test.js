@@ -3,6 +3,7 @@ import { native } from '../../dist/native/index.js';
 import { backward, tensor } from '../../dist/tensor/index.js';
 import { add, gather, logSoftmax, mean, mul, sum } from '../../dist/tensor/ops/general.js';
 import { linear, linearCrossEntropy, linearCrossEntropyRows } from '../../dist/tensor/ops/products.js';
+import { logSumExp, total } from '../support/arrays.js';
 import { input, opTable } from '../support/op-table.js';
 import { checkErrors, differences, dot, outcome, peakBytes, seeded, variable } from './product-checks.js';
 
@@ -16,9 +17,8 @@ function losses({ hidden, weight, labels, ignoreIndex = -100, labelSmoothing = 0
     const logits = Array.from({ length: classes }, (_, i) =>
       dot(width, [hidden.data, row * width], [weight.data, i * width]),
     );
-    const logSum = Math.log(logits.reduce((total, logit) => total + Math.exp(logit), 0));
-    const meanLogit = logits.reduce((total, logit) => total + logit) / classes;
-    return logSum - (1 - labelSmoothing) * logits[label] - labelSmoothing * meanLogit;
+    const meanLogit = total(logits) / classes;
+    return logSumExp(logits) - (1 - labelSmoothing) * logits[label] - labelSmoothing * meanLogit;
   });
 }
 
@@ -43,7 +43,7 @@ opTable([
     name: 'linearCrossEntropy',
     cases,
     op: ({ hidden, weight, labels, ...options }) => summed(hidden, weight, labels, options),
-    reference: (call) => ({ shape: [], dtype: 'f32', data: [losses(call).reduce((total, loss) => total + loss, 0)] }),
+    reference: (call) => ({ shape: [], dtype: 'f32', data: [total(losses(call))] }),
   },
   {
     name: 'linearCrossEntropyRows',
@@ -119,11 +119,14 @@ test('large logits do not overflow', (t) => {
 });
 
 test('not all logits exist at once, forward or backward', (t) => {
-  const [tokens, classes] = [8192, 4096];
-  const variables = [variable(1, [tokens, 2]), variable(2, [classes, 2])];
-  const allLogits = 4 * tokens * classes;
+  const [tokens, classes] = [4096, 4096];
   for (const form of [summed, linearCrossEntropyRows]) {
-    t.true(peakBytes(() => backward(sum(form(...variables, someLabels(tokens, classes))))) < allLogits / 4);
+    const [once, twice] = [tokens, 2 * tokens].map((rows) => {
+      const variables = [variable(1, [rows, 2]), variable(2, [classes, 2])];
+      return peakBytes(() => backward(sum(form(...variables, someLabels(rows, classes)))));
+    });
+    t.true(twice < (4 * 2 * tokens * classes) / 4, `${twice} bytes are a large part of all logits`);
+    t.true((twice - once) / tokens < 64, `${twice - once} more bytes are more than a few numbers for each token`);
   }
 });
 

@@ -72,7 +72,7 @@ const binaryRow = (name, reference, dtypes, cases, dtype) => ({
   dtypes,
   cases,
   op: ({ a, b }) => ops[name](a, b),
-  reference: ({ a, b }) => elementwise([a, b], reference, dtype),
+  reference: ({ a, b }) => elementwise([a, b], (a, b) => reference(a, b), dtype),
 });
 
 function arithmeticRow(name, reference, dtypes, range = [-4, 4]) {

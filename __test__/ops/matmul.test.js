@@ -1,6 +1,6 @@
 import test from 'ava';
 import { backward, Gradients, memoryUse, scope, tensor } from '../../dist/tensor/index.js';
-import { add, concat, mul, narrow, sum } from '../../dist/tensor/ops/general.js';
+import { add, concat, mul, slice, sum } from '../../dist/tensor/ops/general.js';
 import { groupedLinear, linear, matmul } from '../../dist/tensor/ops/products.js';
 import { FLOATS, input, opTable, sizeOf } from '../support/op-table.js';
 import { checkErrors, differences, dot, peakBytes, seeded, variable, weightedSum } from './product-checks.js';
@@ -113,7 +113,8 @@ test('groupedLinear equals one linear for each group', (t) => {
     [6, 0, 3],
     [0, 6, 6],
   ];
-  const group = (x, weight, i) => linear(narrow(x, 0, firsts[i], counts[i]), narrow(weight, 0, i, 1).reshape([7, 20]));
+  const group = (x, weight, i) =>
+    linear(slice(x, 0, firsts[i], firsts[i] + counts[i]), slice(weight, 0, i, i + 1).reshape([7, 20]));
   const composed = (x, weight) =>
     concat(
       counts.map((_, i) => group(x, weight, i)),

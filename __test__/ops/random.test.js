@@ -1,11 +1,34 @@
 import test from 'ava';
 import { backward, tensor, withGradient } from '../../dist/tensor/index.js';
 import { dropout, randomKey, randomNormal, randomUniform, rowKeys } from '../../dist/tensor/ops/layers.js';
+import { fromRows, range, rowsOf } from '../support/arrays.js';
+import { KEY, keepFactors } from '../support/op-dropout.js';
+import { indices, input, opTable } from '../support/op-table.js';
 
 const key = randomKey(1, 'test');
-const count = (length) => Array.from({ length }, (_, i) => i);
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const ones = (rows, width, dtype) => tensor(new Float32Array(rows * width).fill(1), { shape: [rows, width], dtype });
+
+opTable([
+  {
+    name: 'dropout',
+    cases: [
+      [0, 3],
+      [2, 0],
+      [1, 1],
+      [3, 17],
+      [9, 2049],
+    ].map((shape) => ({ x: input(shape), keys: indices([shape[0]], 2 ** 40, 'i64') })),
+    op: ({ x, keys }) => dropout(x, { probability: 0.3, key: KEY, rowKeys: keys }),
+    reference({ x, keys }) {
+      const dropped = (row, token) => {
+        const keep = keepFactors(0.3, keys.data[token], 0);
+        return row.map((value, column) => value * keep(column));
+      };
+      return fromRows(x.shape, rowsOf(x).map(dropped));
+    },
+  },
+]);
 
 /** Zero for independent series, with a standard deviation of one. */
 function correlationScore(a, b) {
@@ -24,7 +47,7 @@ function mask(examples, positions, width, options) {
 
 for (const probability of [0.01, 0.25, 0.9]) {
   test(`dropout drops a share of ${probability} and scales up the rest`, (t) => {
-    const values = mask(count(200), count(200), 1001, { probability });
+    const values = mask(range(200), range(200), 1001, { probability });
     t.deepEqual([...new Set(values)].sort(), [0, Math.fround(1 / (1 - probability))]);
     const error = mean(values.map((value) => Number(value === 0))) - probability;
     t.true(Math.abs(error) < 4 * Math.sqrt((probability * (1 - probability)) / values.length));
@@ -36,8 +59,8 @@ test('dropout keeps everything at 0 and nothing at 1', (t) => {
   t.deepEqual(new Set(mask([0], [0], 100, { probability: 1 })), new Set([0]));
 });
 
-test('masks are independent across seeds, names, examples, positions and columns', (t) => {
-  const [positions, width] = [count(128), 512];
+test('randomKey and rowKeys give masks that are independent across all their arguments, and columns', (t) => {
+  const [positions, width] = [range(128), 512];
   const examples = positions.map(() => 0);
   const next = (values) => values.map((value) => value + 1);
   const base = mask(examples, positions, width);
@@ -62,10 +85,10 @@ test("a token's mask does not depend on how it is packed", (t) => {
 
 for (const dtype of ['f32', 'bf16', 'f16']) {
   test(`the backward pass of dropout on ${dtype} makes the same mask`, (t) => {
-    const [x, keys] = [ones(16, 1024, dtype).requireGradient(), rowKeys(count(16), count(16))];
+    const [x, keys] = [ones(16, 1024, dtype).requireGradient(), rowKeys(range(16), range(16))];
     const dropped = dropout(x, { probability: 0.5, key, rowKeys: keys });
     const values = dropped.toArray();
-    t.deepEqual(values, mask(count(16), count(16), 1024, { probability: 0.5 }));
+    t.deepEqual(values, mask(range(16), range(16), 1024, { probability: 0.5 }));
     const loss = withGradient({
       name: 'total',
       inputs: [dropped],
@@ -119,7 +142,7 @@ test('randomNormal follows the normal distribution into its tails', (t) => {
 });
 
 test('randomUniform covers its range evenly', (t) => {
-  const points = count(9).map((i) => [i - 3, i / 8]);
+  const points = range(9).map((i) => [i - 3, i / 8]);
   followsDistribution(t, randomUniform([400_000], { key, low: -3, high: 5 }).read(), points);
 });
 

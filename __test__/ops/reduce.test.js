@@ -1,18 +1,11 @@
 import * as ops from '../../dist/tensor/ops/general.js';
-import { elementwise, PAST_GRAIN, summarized } from '../support/arrays.js';
+import { elementwise, greatest, logSumExp, PAST_GRAIN, summarized, total } from '../support/arrays.js';
 import { FLOATS, input, opTable } from '../support/op-table.js';
 
 const EXACT = ['i32', 'i64', 'bool'];
 
-const total = (values) => values.reduce((sum, value) => sum + value, 0);
-const greatest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const least = (values) => values.reduce((a, b) => Math.min(a, b));
 const firstGreatest = (values, best = greatest(values)) => values.findIndex((value) => Object.is(value, best));
-
-function logSumExp(values) {
-  const shift = Number.isFinite(greatest(values)) ? greatest(values) : 0;
-  return shift + Math.log(total(values.map((value) => Math.exp(value - shift))));
-}
 
 const LAYOUTS = [
   [[], undefined],
@@ -97,12 +90,18 @@ const SOFTMAX_CASES = [
   ...special([0, -Infinity, 1], [-Infinity, -Infinity], [1, NaN]),
 ];
 
-opTable(
-  Object.entries({ softmax: Math.exp, logSoftmax: (logarithm) => logarithm }).map(([name, finish]) => ({
-    name,
-    dtypes: FLOATS,
-    cases: SOFTMAX_CASES,
-    op: ({ x, dim }) => ops[name](x, dim),
-    reference: ({ x, dim = -1 }) => elementwise([x, summarized(x, [dim], logSumExp)], (x, sum) => finish(x - sum)),
-  })),
-);
+const softmaxRow = (name, finish, dtypes) => ({
+  name,
+  dtypes,
+  cases: SOFTMAX_CASES,
+  op: ({ x, dim }) => ops[name](x, dim),
+  reference: ({ x, dim = -1 }) => elementwise([x, summarized(x, [dim], logSumExp)], (x, sum) => finish(x - sum)),
+});
+
+opTable([
+  softmaxRow('softmax', Math.exp, FLOATS),
+  softmaxRow('logSoftmax', Number, ['f32', 'f64']),
+  // As in PyTorch, the gradient takes the exponential of the stored output. Rounding an output between -16 and -8 changes
+  // that by up to 8 rounding units of the type, and the table allows 4.
+  { ...softmaxRow('logSoftmax', Number, ['bf16', 'f16']), tolerance: 2 },
+]);

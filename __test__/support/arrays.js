@@ -44,3 +44,25 @@ export function summarized(x, dims, summarize) {
   build(x.shape, (position) => lists[offsetOf(shape, position)].push(at(x, position)));
   return { shape, data: Float64Array.from(lists.map(summarize)) };
 }
+
+export const total = (values) => values.reduce((sum, value) => sum + value, 0);
+export const greatest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
+export const range = (length) => Array.from({ length }, (_, i) => i);
+
+export function logSumExp(values) {
+  const shift = Number.isFinite(greatest(values)) ? greatest(values) : 0;
+  return shift + Math.log(total(values.map((value) => Math.exp(value - shift))));
+}
+
+/** The rows of an array along its last dimension. */
+export function rowsOf({ shape, data }) {
+  const width = shape.at(-1);
+  return range(sizeOf(shape.slice(0, -1))).map((row) => data.subarray(row * width, (row + 1) * width));
+}
+
+/** The inverse of `rowsOf`. */
+export function fromRows(shape, rows, dtype) {
+  const data = new Float64Array(sizeOf(shape));
+  for (const [index, row] of rows.entries()) data.set(row, index * row.length);
+  return { shape, data, dtype };
+}

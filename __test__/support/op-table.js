@@ -22,6 +22,7 @@ import {
   tensor,
   withGradient,
 } from '../../dist/tensor/index.js';
+import { cast } from '../../dist/tensor/ops/general.js';
 import { gradientProblem, valueProblem } from './op-compare.js';
 import { seededRandom } from './seeded-random.js';
 
@@ -46,12 +47,21 @@ class Input {
  */
 export const input = (shape, options = {}) => new Input(shape, options);
 
+/** An input without a gradient. */
+export const constant = (shape, options) => input(shape, { ...options, gradient: false });
+
 /** Seeded indices below `limit`. */
 export const indices = (shape, limit, dtype = 'i32') => input(shape, { dtype, range: [0, limit] });
 
+const upload = ({ data, shape, dtype }, device) => scope(() => cast(tensor(data, { shape, device }), dtype));
+
+const asDoubles = (values) =>
+  values instanceof BigInt64Array ? Float64Array.from(values, Number) : new Float64Array(values);
+
 function rounded(shape, dtype, draw) {
-  const data = Float64Array.from({ length: sizeOf(shape) }, (_, index) => draw(index));
-  return { shape, dtype, data: scope(() => Float64Array.from(tensor(data, { dtype }).read(), Number)) };
+  const data = new Float64Array(sizeOf(shape));
+  for (let index = 0; index < data.length; index++) data[index] = draw(index);
+  return { shape, dtype, data: scope(() => asDoubles(upload({ data, shape, dtype }).read())) };
 }
 
 function drawInput({ shape, dtype, range: [low, high] = dtype === 'bool' ? [0, 2] : [-2, 2], values }, random) {
@@ -72,9 +82,8 @@ const download = (result) => ({ shape: result.shape, dtype: result.dtype, data: 
 
 /** Runs the op, and backward from the sum of its outputs times `weights`. */
 function run(row, { inputs, attributes, variables, weights }, device) {
-  const upload = ({ data, shape, dtype }) => tensor(data, { shape, dtype, device });
   return scope(() => {
-    const tensors = Object.fromEntries(Object.entries(inputs).map(([name, values]) => [name, upload(values)]));
+    const tensors = Object.fromEntries(Object.entries(inputs).map(([name, values]) => [name, upload(values, device)]));
     for (const name of variables) tensors[name].requireGradient();
     const outputs = [row.op({ ...attributes, ...tensors, device })].flat();
     const found = { outputs: outputs.map(download), gradients: {} };
@@ -83,7 +92,7 @@ function run(row, { inputs, attributes, variables, weights }, device) {
       name: 'weighted sum',
       inputs: outputs,
       forward: () => ({ output: tensor(0, { device }) }),
-      backward: () => weights.map((weight) => weight && (() => upload(weight))),
+      backward: () => weights.map((weight) => weight && (() => upload(weight, device))),
     });
     const gradients = backward(loss);
     for (const name of variables) found.gradients[name] = gradients.get(tensors[name])?.read();
