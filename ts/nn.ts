@@ -7,6 +7,7 @@ export { Experts, MixtureOfExperts, type MixtureOptions, type Routing } from './
 export { FeedForward, type FeedForwardOptions } from './nn/feed-forward.js';
 export { constant, normal, uniform } from './nn/initializers.js';
 export { Linear, type LinearOptions } from './nn/linear.js';
+export type { Lora, LoraOptions } from './nn/lora.js';
 export { crossEntropyTerms, type LossTerms, regressionTerms } from './nn/losses.js';
 export { Module } from './nn/module.js';
 export { Norm, type NormOptions } from './nn/norm.js';

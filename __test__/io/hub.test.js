@@ -1,10 +1,12 @@
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { mkdirSync, readdirSync, readFileSync, readlinkSync, utimesSync, writeFileSync } from 'node:fs';
+import { mkdirSync, readdirSync, readFileSync, readlinkSync, renameSync, utimesSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import ava from 'ava';
+import { loadDecoder } from '../../dist/index.js';
 import { resolveModel } from '../../dist/models/hub.js';
+import { assertNear, expectedOf, fixturePath, logitsOf, open } from '../models/support.js';
 import { COMMIT, etagOf, mockHub } from './mock-hub.js';
 import { scratchFolder } from './scratch.js';
 
@@ -55,6 +57,37 @@ test('a split model brings the files of its index', async (t) => {
   const folder = await resolveModel('acme/tiny');
   t.true(folder.startsWith(process.env.HF_HUB_CACHE));
   t.deepEqual(readdirSync(folder).sort(), Object.keys({ ...SMALL, ...split }).sort());
+});
+
+const filesOf = (name) =>
+  Object.fromEntries(readdirSync(fixturePath(name)).map((file) => [file, readFileSync(fixturePath(name, file))]));
+
+test('a split model loads by its id, and again offline', async (t) => {
+  await setUp(t, filesOf('mixtral'));
+  const { documents, logits } = expectedOf('mixtral');
+  for (const offline of ['0', '1']) {
+    process.env.HF_HUB_OFFLINE = offline;
+    assertNear(t, logitsOf(await open(t, 'acme/tiny'), documents), logits, 'logits');
+  }
+});
+
+test('a model that is not supported is refused before its weights are downloaded', async (t) => {
+  const { downloads } = await setUp(t, { ...FILES, 'config.json': '{"model_type":"bert"}' });
+  await t.throwsAsync(loadDecoder('acme/tiny'), { code: 'unsupported', message: /bert/ });
+  t.deepEqual(downloads(), []);
+});
+
+test('when the weights of a newer commit do not arrive, the earlier commit still loads', async (t) => {
+  const { hub, cache, snapshot } = await setUp(t, filesOf('llama'));
+  await resolveModel('acme/tiny');
+  const earlier = join(cache, 'snapshots', 'e'.repeat(40));
+  renameSync(snapshot, earlier);
+  writeFileSync(join(cache, 'refs', 'main'), 'e'.repeat(40));
+  hub.intercept = ({ url }, response) => url.endsWith('.safetensors') && response.writeHead(503).end();
+  t.is((await loadDecoder('acme/tiny')).folder, earlier);
+  hub.intercept = () => false;
+  t.is((await loadDecoder('acme/tiny')).folder, snapshot);
+  t.is(readFileSync(join(cache, 'refs', 'main'), 'utf8'), COMMIT);
 });
 
 test('the token goes to the Hub and not to storage', async (t) => {

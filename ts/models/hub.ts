@@ -80,8 +80,9 @@ async function download(model: string, revision: string, weights: boolean, { onP
   const small = SMALL_FILES.filter((name) => files.includes(name));
   await fetchGroup(weights && !single ? [...small, INDEX_FILE] : small);
   if (weights) await fetchGroup(single ? [WEIGHTS_FILE] : partsIn(snapshot));
-  // Last, so that an interrupted update leaves the earlier commit usable offline.
-  cache.setCommit(revision, commit);
+  // An earlier commit with weights stays the offline copy until this one has them too.
+  const earlier = cache.commitOf(revision);
+  if (!earlier || hasWeights(snapshot) || !hasWeights(cache.snapshot(earlier))) cache.setCommit(revision, commit);
   return snapshot;
 }
 

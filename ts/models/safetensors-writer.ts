@@ -84,6 +84,9 @@ export class WeightsWriter implements Disposable {
     checkEntries(entries);
     this.#folder = folder;
     this.#fileName = fileName;
+    if (!(typeof maxFileBytes === 'number' && maxFileBytes > 0)) {
+      throw new ShardlineError('argument', `maxFileBytes is ${maxFileBytes}, but must be a number of bytes above 0`);
+    }
     const parts = splitBySize(entries, maxFileBytes);
     this.#writeOrGiveUp(() => {
       mkdirSync(folder, { recursive: true });

@@ -90,10 +90,10 @@ export function saveDecoder(decoder: PretrainedDecoder, folder: string, options:
   }
   const { group, dtype = decoder.head.weight.dtype, maxFileBytes } = options;
   const { parts } = decoder.names;
-  using draft = allOrNone(group, 'save: folder', () => {
-    torchDType(dtype);
-    return !group || group.rank === 0 ? new FolderDraft(folder, isModelFile) : undefined;
-  });
+  allOrNone(group, 'save: type', () => torchDType(dtype));
+  using draft = allOrNone(group, 'save: folder', () =>
+    group?.rank ? undefined : new FolderDraft(folder, isModelFile),
+  );
   using writer = allOrNone(group, 'save: start', () => {
     if (draft) writeSmallFiles(decoder, draft, dtype);
     return draft && startWeights(decoder, draft.path, dtype, maxFileBytes);

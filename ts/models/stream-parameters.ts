@@ -37,7 +37,10 @@ function piecesOf(parameter: Parameter, held: readonly (Range | undefined)[]): P
   return pieces;
 }
 
-function bringToFirstRank({ shard, path }: Parameter, { owner, offset, length }: Piece, group?: Group): Tensor {
+function bringToFirstRank(parameter: Parameter, { owner, start, offset, length }: Piece, group?: Group): Tensor {
+  const { initializer, dtype, path } = parameter;
+  if (!group && !parameter.placed) return initializer({ start, length, dtype, path, device: 'cpu', seed: 0 });
+  const { shard } = parameter;
   const own = (group?.rank ?? 0) === owner ? shard.view(offset, [length]) : shard.view(0, [0]);
   if (!group || owner === 0) return own;
   const send = group.ranks.map((_, rank) => (rank === 0 ? own.size : 0));
@@ -47,7 +50,8 @@ function bringToFirstRank({ shard, path }: Parameter, { owner, offset, length }:
 
 /**
  * Calls `take` on the group's first rank with each parameter's logical elements, in order and a few megabytes at a
- * time. Every rank calls this, and if `take` throws, every rank throws. Without a group, the parameters must be whole.
+ * time. Every rank calls this, and if `take` throws, every rank throws. Without a group, each parameter is
+ * whole, or has no values yet and streams from its initializer.
  */
 export function streamParameters(
   parameters: readonly Parameter[],
@@ -55,7 +59,7 @@ export function streamParameters(
   take: (parameter: Parameter, start: number, values: Tensor) => void,
 ): void {
   const own = allOrNone(group, 'stream: start', () =>
-    parameters.map(({ region }): Range => [region.start, region.length]),
+    parameters.map((one): Range => (group || one.placed ? [one.region.start, one.region.length] : [0, one.size])),
   );
   const ranges = group ? exchangeJson(group, 'stream: regions', own) : [own];
   const plan = parameters.flatMap((parameter, index) =>

@@ -1,7 +1,9 @@
+import { native, ShardlineError } from '../native/index.js';
 import { Owned, type Tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import { rotary } from '../tensor/ops/layers.js';
 import { attention } from '../tensor/ops/products.js';
+import { sizeOf } from '../tensor/tensor.js';
 import { Dropout, type RowKeys } from './dropout.js';
 import { Linear, type LinearStyle } from './linear.js';
 import { Module } from './module.js';
@@ -16,23 +18,52 @@ export interface Documents {
   readonly cache?: KeyValueCache;
 }
 
+/** Rows in a buffer that doubles when it is full, so that appending seldom copies the earlier ones. */
+class GrowingRows {
+  #buffer: Tensor | undefined;
+  #size = 0;
+
+  /** Returns a view of all rows so far. */
+  append(rows: Tensor): Tensor {
+    const size = this.#size + rows.size;
+    const buffer = this.#withRoom(size, rows);
+    using end = buffer.view(this.#size, rows.shape);
+    native.copyInto(end.handle, rows.handle);
+    this.#size = size;
+    return buffer.view(0, [size / sizeOf(rows.shape.slice(1)), ...rows.shape.slice(1)]);
+  }
+
+  dispose(): void {
+    this.#buffer?.dispose();
+  }
+
+  #withRoom(size: number, like: Tensor): Tensor {
+    if (this.#buffer && size <= this.#buffer.size) return this.#buffer;
+    const larger = ops.full([Math.max(size, 2 * (this.#buffer?.size ?? 0))], 0, like).keep();
+    using old = this.#buffer;
+    this.#buffer = larger;
+    if (old) {
+      using start = larger.view(0, old.shape);
+      native.copyInto(start.handle, old.handle);
+    }
+    return larger;
+  }
+}
+
 /** The keys and values of one document's earlier tokens, for generation. */
 export class KeyValueCache extends Owned {
-  readonly #layers = new Map<object, readonly [Tensor, Tensor]>();
+  readonly #layers = new Map<object, readonly [GrowingRows, GrowingRows]>();
 
   /** Appends to a layer's keys and values, and returns all of them. */
   extend(layer: object, key: Tensor, value: Tensor): readonly [Tensor, Tensor] {
-    const earlier = this.#layers.get(layer);
-    const join = (before: Tensor | undefined, added: Tensor): Tensor =>
-      (before ? ops.concat([before, added], 0) : added).detach().keep();
-    const all = [join(earlier?.[0], key), join(earlier?.[1], value)] as const;
-    for (const old of earlier ?? []) old.dispose();
-    this.#layers.set(layer, all);
-    return all;
+    if (this.disposed) throw new ShardlineError('freed', 'this key-value cache was used after it was freed');
+    const [keys, values] = this.#layers.get(layer) ?? [new GrowingRows(), new GrowingRows()];
+    this.#layers.set(layer, [keys, values]);
+    return [keys.append(key), values.append(value)];
   }
 
   protected override release(): void {
-    for (const tensor of [...this.#layers.values()].flat()) tensor.dispose();
+    for (const rows of [...this.#layers.values()].flat()) rows.dispose();
   }
 }
 

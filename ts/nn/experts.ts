@@ -50,6 +50,11 @@ export class Experts extends Module<[ExpertRows]> {
     this.down = new GroupedLinear(count, width, size, initializer);
   }
 
+  /** Whether an adapter's dropout needs the rows' keys. */
+  get dropsInputs(): boolean {
+    return [this.gateUp, this.down].some(({ lora }) => lora?.dropout.training && lora.dropout.probability > 0);
+  }
+
   protected forward(sorted: ExpertRows): Tensor {
     return this.dispatcher.dispatch(sorted, ({ rows, counts, keys }) => {
       const inner = gatedActivation(this.gateUp.call(rows, counts, keys), this.activation);
@@ -107,7 +112,11 @@ export class MixtureOfExperts extends Module<[x: Tensor, keys?: RowKeys], { outp
       bias: this.routerBias?.value,
     });
     const plan = sortByExpert(experts, this.experts.count);
-    const routed = combineRows(this.experts.call({ rows: dispatchRows(x, plan), counts: plan.counts }), weights, plan);
+    // Sending keys costs an exchange, so they go along only if they are used.
+    const sortedKeys =
+      keys && this.experts.dropsInputs ? { ...keys, rows: ops.indexSelect(keys.rows, 0, plan.tokens) } : undefined;
+    const results = this.experts.call({ rows: dispatchRows(x, plan), counts: plan.counts, keys: sortedKeys });
+    const routed = combineRows(results, weights, plan);
     return { output: this.#addShared(routed, x, keys), routing: { experts, probabilities, counts: plan.counts } };
   }
 

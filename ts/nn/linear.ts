@@ -1,9 +1,13 @@
+import { ShardlineError } from '../native/index.js';
 import type { Tensor } from '../tensor/index.js';
+import { nf4GroupedLinear, nf4Linear } from '../tensor/ops/nf4.js';
 import { groupedLinear, linear } from '../tensor/ops/products.js';
 import type { RowKeys } from './dropout.js';
 import { defaultLinear } from './initializers.js';
+import { Lora, type LoraOptions } from './lora.js';
 import { Module } from './module.js';
 import { type Initializer, Parameter } from './parameter.js';
+import { Nf4Weight } from './quantized.js';
 
 export interface LinearOptions {
   /** True by default. An initializer gives the bias its first values. */
@@ -16,44 +20,91 @@ export interface LinearOptions {
 /** Makes the options of each linear layer, given whether it has a bias. */
 export type LinearStyle = (bias: boolean) => LinearOptions;
 
-/** `x·Wᵀ + b` over the last dimension. Row keys matter only to an adapter's dropout. */
-export class Linear extends Module<[x: Tensor, keys?: RowKeys]> {
-  readonly weight: Parameter;
-  readonly bias: Parameter | undefined;
-  readonly weightLayout: 'out-in' | 'in-out';
+/** What a linear layer and a stack of them share: a weight that can be quantized, and an adapter beside it. */
+export abstract class Projection<Args extends unknown[] = never> extends Module<Args> {
+  /** After `quantize()`, the packed form. */
+  weight: Parameter;
+  lora: Lora | undefined;
 
   constructor(
+    /** The number of experts in a list, or no number for a single matrix. */
+    readonly stack: readonly number[],
     readonly inputs: number,
     readonly outputs: number,
-    { bias = true, initializer = defaultLinear(inputs), weightLayout = 'out-in' }: LinearOptions = {},
+    readonly weightLayout: 'out-in' | 'in-out',
+    initializer: Initializer,
   ) {
     super();
-    this.weightLayout = weightLayout;
-    this.weight = new Parameter(weightLayout === 'out-in' ? [outputs, inputs] : [inputs, outputs], initializer);
-    this.bias = bias ? new Parameter([outputs], bias === true ? defaultLinear(inputs) : bias) : undefined;
+    const matrix = weightLayout === 'out-in' ? [outputs, inputs] : [inputs, outputs];
+    this.weight = new Parameter([...stack, ...matrix], initializer);
   }
 
-  protected forward(x: Tensor): Tensor {
-    return linear(x, this.weight.value, this.bias?.value, { weightLayout: this.weightLayout });
+  /** Freezes this layer and adds an adapter to it, which gets its values when the model is initialized or sharded. */
+  addLora(options: LoraOptions): Lora {
+    if (this.lora)
+      throw new ShardlineError('state', `${this.path || 'this layer'} has an adapter already; merge it first`);
+    const lora = new Lora(this.stack, this.inputs, this.outputs, options).train(this.training);
+    this.freeze().lora = lora;
+    return lora;
+  }
+
+  /** Freezes the weight, and stores it as NF4. Call this before the weight has values. */
+  quantize(): void {
+    if (!(this.weight instanceof Nf4Weight)) this.weight = new Nf4Weight(this.weight, this.weightLayout === 'in-out');
+  }
+
+  /**
+   * Makes this a plain layer that computes the same: unpacks the weight, and adds the adapter's product to it. In a
+   * sharded model, `whole` must gather a parameter of the adapter.
+   */
+  merge(whole: (parameter: Parameter) => Tensor = ({ value }) => value): void {
+    if (this.weight instanceof Nf4Weight) this.weight = this.weight.unpack();
+    this.lora?.addTo(this.weight, this.weightLayout === 'in-out', whole);
+    this.lora?.dispose();
+    this.lora = undefined;
   }
 }
 
-/** One linear layer per expert, over rows that are sorted by expert. */
-export class GroupedLinear extends Module<[x: Tensor, counts: readonly number[], keys?: RowKeys]> {
-  /** [experts, outputs, inputs] */
-  readonly weight: Parameter;
+/** `x·Wᵀ + b` over the last dimension. Row keys matter only to an adapter's dropout. */
+export class Linear extends Projection<[x: Tensor, keys?: RowKeys]> {
+  readonly bias: Parameter | undefined;
 
   constructor(
-    readonly experts: number,
-    readonly inputs: number,
-    readonly outputs: number,
-    initializer: Initializer = defaultLinear(inputs),
+    inputs: number,
+    outputs: number,
+    { bias = true, initializer = defaultLinear(inputs), weightLayout = 'out-in' }: LinearOptions = {},
   ) {
-    super();
-    this.weight = new Parameter([experts, outputs, inputs], initializer);
+    super([], inputs, outputs, weightLayout, initializer);
+    this.bias = bias ? new Parameter([outputs], bias === true ? defaultLinear(inputs) : bias) : undefined;
   }
 
-  protected forward(x: Tensor, counts: readonly number[]): Tensor {
-    return groupedLinear(x, this.weight.value, counts);
+  protected forward(x: Tensor, keys?: RowKeys): Tensor {
+    const { weight, bias, weightLayout } = this;
+    const base =
+      weight instanceof Nf4Weight
+        ? nf4Linear(x, weight.value, weight.matrix, bias?.value)
+        : linear(x, weight.value, bias?.value, { weightLayout });
+    return this.lora?.call(base, x, keys) ?? base;
+  }
+}
+
+/** One linear layer per expert, over rows that are sorted by expert. Its weight is [experts, outputs, inputs]. */
+export class GroupedLinear extends Projection<[x: Tensor, counts: readonly number[], keys?: RowKeys]> {
+  constructor(
+    readonly experts: number,
+    inputs: number,
+    outputs: number,
+    initializer: Initializer = defaultLinear(inputs),
+  ) {
+    super([experts], inputs, outputs, 'out-in', initializer);
+  }
+
+  protected forward(x: Tensor, counts: readonly number[], keys?: RowKeys): Tensor {
+    const { weight } = this;
+    const base =
+      weight instanceof Nf4Weight
+        ? nf4GroupedLinear(x, weight.value, weight.matrix, counts)
+        : groupedLinear(x, weight.value, counts);
+    return this.lora?.call(base, x, keys, counts) ?? base;
   }
 }

@@ -50,6 +50,12 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
     return this;
   }
 
+  /** Stops training the parameters in and below this module. Do so before making an optimizer or an accumulator. */
+  freeze(): this {
+    for (const parameter of this.parameters()) parameter.trainable = false;
+    return this;
+  }
+
   /** Gives values to the parameters that have none yet, without sharding. */
   initialize(options: { seed?: number; device?: Device } = {}): this {
     assignPaths(this);

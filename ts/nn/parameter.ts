@@ -71,6 +71,7 @@ export class Parameter implements Disposable {
   #dtype: DType;
   #trainable: boolean;
   #placed: Placed | undefined;
+  #placement: Placement = {};
 
   constructor(shape: Shape, initializer: Initializer, options: ParameterOptions = {}) {
     if (!shape.every((size) => Number.isSafeInteger(size) && size >= 0)) {
@@ -128,6 +129,17 @@ export class Parameter implements Disposable {
     return this.#require().localShape;
   }
 
+  /** @internal */
+  get placement(): Placement {
+    this.#require();
+    return this.#placement;
+  }
+
+  /** @internal */
+  get initializer(): Initializer {
+    return this.#initializer;
+  }
+
   get placed(): boolean {
     return this.#placed !== undefined;
   }
@@ -155,6 +167,7 @@ export class Parameter implements Disposable {
     const region = { start: (rows?.first ?? 0) * rowSize + offset, length, counted };
     const shard = scope(() => noGrad(() => this.#makeShard(region, slot, seed, device)));
     this.#adopt(shard, region, localShape, ranks === 1);
+    this.#placement = { seed, device, rows, rank, ranks, counted };
   }
 
   /** @internal Takes over `shard`, of any storage type, in place of this rank's slot. */

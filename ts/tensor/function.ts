@@ -1,3 +1,4 @@
+import { ShardlineError } from '../native/index.js';
 import { isRecording, noGrad } from './grad-mode.js';
 import { type GradientTarget, type InputGradient, inputOf, Node, type NodeOptions, type Saved } from './graph.js';
 import { scope } from './ownership.js';
@@ -45,11 +46,22 @@ export function withGradient<const O extends Outputs, S extends Saved = Record<n
   return scope(() => {
     const { output, saved = {} } = noGrad(() => definition.forward(needs));
     const single = output instanceof Tensor;
+    if (!single && !(Array.isArray(output) && output.every((part) => part instanceof Tensor))) {
+      const expected = '{ output, saved? }, with a tensor or an array of them as the output';
+      throw new ShardlineError('argument', `the forward rule of ${name} must return ${expected}`);
+    }
     // Fresh views, since `forward` may return an input, or a tensor that is used elsewhere.
     const results = (single ? [output] : (output as readonly Tensor[])).map((result) => result.detach());
     if (needs.includes(true)) {
-      const rule: NodeOptions['rule'] = ({ grads, saved, target }) =>
-        definition.backward({ grad: (single ? grads[0] : grads) as GradientOf<O>, saved: saved as S, target });
+      const rule: NodeOptions['rule'] = ({ grads, saved, target }) => {
+        const grad = (single ? grads[0] : grads) as GradientOf<O>;
+        const gradients = definition.backward({ grad, saved: saved as S, target });
+        if (Array.isArray(gradients)) return gradients;
+        throw new ShardlineError(
+          'argument',
+          `the backward rule of ${name} must return an array, with a gradient per input`,
+        );
+      };
       record({ name, inputs: inputs.map(inputOf), outputs: results, rule }, results, saved);
     }
     return (single ? results[0] : results) as O;

@@ -76,7 +76,7 @@ function readHeads(settings: Settings, hiddenSize: number): AttentionOptions {
   if (headSize === 0 || headSize % 2 !== 0) {
     throw settings.malformed(given ? 'head_dim' : 'hidden_size', `must give heads of an even size, not ${headSize}`);
   }
-  return { heads, keyValueHeads, headSize, dropout: settings.optional('attention_dropout', PROBABILITY) };
+  return { heads, keyValueHeads, headSize, dropout: settings.optional('attention_dropout', PROBABILITY) ?? 0 };
 }
 
 function configure(settings: Settings, variation: Variation): DecoderConfig {

@@ -1,11 +1,28 @@
 import { native, ShardlineError } from '../../native/index.js';
 import { withGradient } from '../function.js';
+import type { GradientTarget } from '../graph.js';
 import { Tensor } from '../tensor.js';
 import { asMatrix, multiply, sumRows } from './product-support.js';
 
 export interface LinearOptions {
   /** The weight's shape: `[out, in]` by default, or `[in, out]` as in GPT-2. */
   weightLayout?: 'out-in' | 'in-out';
+}
+
+/** The three products of a linear layer, without gradients. Each is added to its target's `existing`, if there is one. */
+export interface LayerProducts {
+  forward(x: Tensor, weight: Tensor, target?: GradientTarget): Tensor;
+  inputGradient(dy: Tensor, weight: Tensor, target?: GradientTarget): Tensor;
+  weightGradient(x: Tensor, dy: Tensor, target?: GradientTarget): Tensor;
+}
+
+export function denseProducts(outIn = true): LayerProducts {
+  return {
+    forward: (x, weight, target) => multiply([asMatrix(x), false], [weight, outIn], target),
+    inputGradient: (dy, weight, target) => multiply([asMatrix(dy), false], [weight, !outIn], target),
+    weightGradient: (x, dy, target) =>
+      multiply([asMatrix(outIn ? dy : x), true], [asMatrix(outIn ? x : dy), false], target),
+  };
 }
 
 /** `x [..., in]` times a weight, plus `bias [out]`: `[..., out]`. */
@@ -26,13 +43,10 @@ export function linear(
       output: new Tensor(native.linear(x.handle, weight.handle, outIn, bias?.handle)),
       saved: { x: needsWeight ? x : undefined, weight: needsX ? weight : undefined },
     }),
-    backward: ({ grad, saved: { x, weight } }) => {
-      const dy = asMatrix(grad);
-      return [
-        (target) => weight && multiply([dy, false], [weight, !outIn], target),
-        (target) => x && multiply([outIn ? dy : asMatrix(x), true], [outIn ? asMatrix(x) : dy, false], target),
-        (target) => sumRows(dy, target),
-      ];
-    },
+    backward: ({ grad, saved: { x, weight } }) => [
+      (target) => weight && denseProducts(outIn).inputGradient(grad, weight, target),
+      (target) => x && denseProducts(outIn).weightGradient(x, grad, target),
+      (target) => sumRows(asMatrix(grad), target),
+    ],
   });
 }

@@ -5,6 +5,7 @@ mod activation;
 mod balancing;
 mod dispatch;
 mod embedding;
+mod nf4;
 mod norm;
 mod random;
 mod rotary;

@@ -4,6 +4,7 @@ mod activation;
 mod balancing;
 mod dispatch;
 mod embedding;
+mod nf4;
 mod norm;
 mod random;
 mod rotary;
@@ -13,6 +14,7 @@ pub use activation::*;
 pub use balancing::*;
 pub use dispatch::*;
 pub use embedding::*;
+pub use nf4::*;
 pub use norm::*;
 pub use random::*;
 pub use rotary::*;
@@ -25,6 +27,7 @@ pub trait LayerKernels:
     + BalancingKernels
     + DispatchKernels
     + EmbeddingKernels
+    + Nf4Kernels
     + NormKernels
     + RandomKernels
     + RotaryKernels

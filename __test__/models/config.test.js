@@ -1,0 +1,75 @@
+import test from 'ava';
+import { loadDecoder } from '../../dist/index.js';
+import { readConfig } from '../../dist/models/families/index.js';
+import { Settings } from '../../dist/models/families/settings.js';
+import { scratchFolder } from '../io/scratch.js';
+import { assertNear, fixturePath, readJson, variantOf } from './support.js';
+
+const configOf = (fields) => readConfig(new Settings('config.json', fields)).config;
+
+test("a field that is left out has transformers' default", (t) => {
+  for (const full of readJson(fixturePath('defaults.json'))) {
+    t.deepEqual(configOf({ model_type: full.model_type }), configOf(full), full.model_type);
+  }
+});
+
+test("rotary frequencies at real sizes equal transformers' to the last bits", (t) => {
+  for (const [index, { config, inverseFrequencies, scale }] of readJson(fixturePath('rotary.json')).entries()) {
+    const { positions } = configOf(config);
+    const ratios = inverseFrequencies.map((frequency, pair) => positions.inverseFrequencies[pair] / frequency);
+    assertNear(t, ratios, Array(48).fill(1), `frequencies of case ${index}`, 2 ** -22);
+    assertNear(t, [positions.scale], [scale], `scale of case ${index}`, 1e-12);
+  }
+});
+
+/** The folders have no weights, so each refusal comes from the config alone. */
+async function assertRefused(t, code, rows) {
+  for (const [name, fields, message] of rows) {
+    await t.throwsAsync(loadDecoder(variantOf(t, name, fields, { weights: false })), { code, message });
+  }
+}
+
+test('what changes the mathematics and is not supported is refused by name', (t) =>
+  assertRefused(t, 'unsupported', [
+    ['llama', { model_type: 'gemma2' }, /model_type is "gemma2".*supports llama, mistral/],
+    ['llama', { model_type: 'constructor' }, /model_type is "constructor"/],
+    ['llama', { architectures: ['LlamaForSequenceClassification'] }, /architectures is .*SequenceClassification/],
+    ['llama', { quantization_config: { quant_method: 'gptq' } }, /quantization_config is .*gptq/],
+    ['llama', { hidden_act: 'relu2' }, /hidden_act is "relu2"/],
+    ['llama', { is_causal: false }, /is_causal is false/],
+    ['llama', { per_layer_config: { 0: { intermediate_size: 4 } } }, /per_layer_config/],
+    ['llama', { rope_scaling: { type: 'dynamic', factor: 2 } }, /rope_scaling\.type is "dynamic"/],
+    ['llama', { rope_parameters: { rope_type: 'longrope' } }, /rope_parameters\.rope_type is "longrope"/],
+    ['llama', { rope_parameters: { full_attention: { rope_theta: 5 } } }, /rope_parameters is/],
+    ['llama', { rope_parameters: { partial_rotary_factor: 0.5 } }, /rope_parameters\.partial_rotary_factor/],
+    ['qwen2', { partial_rotary_factor: 0.5 }, /partial_rotary_factor is 0\.5/],
+    ['qwen2', { rope_scaling: { type: 'mrope' } }, /"mrope"/],
+    ['qwen3', { layer_types: ['full_attention', 'linear_attention'] }, /Layer 1 has linear_attention/],
+    ['gpt2', { add_cross_attention: true }, /add_cross_attention is true/],
+    ['gpt2', { pruned_heads: { 0: [1] } }, /pruned_heads/],
+    ['gpt2', { activation_function: 'quick_gelu' }, /activation_function is "quick_gelu"/],
+    ['mixtral', { router_jitter_noise: 0.01 }, /router_jitter_noise is 0\.01.*Set it to 0/],
+  ]));
+
+test('a malformed field is named', (t) =>
+  assertRefused(t, 'format', [
+    ['llama', { model_type: undefined }, /model_type is missing/],
+    ['llama', { hidden_size: '16' }, /hidden_size is "16", but it must be a whole number/],
+    ['llama', { num_hidden_layers: 1e9 }, /num_hidden_layers/],
+    ['llama', { num_key_value_heads: 3 }, /num_key_value_heads is 3, but it must divide/],
+    ['llama', { head_dim: 5 }, /head_dim is 5/],
+    ['llama', { pad_token_id: 24 }, /pad_token_id is 24/],
+    ['llama', { eos_token_id: '</s>' }, /eos_token_id/],
+    ['llama', { attention_dropout: 1 }, /attention_dropout is 1/],
+    ['llama', { rope_scaling: { rope_type: 'llama3', factor: 8 } }, /rope_scaling\.low_freq_factor is missing/],
+    ['qwen3', { layer_types: ['full_attention'] }, /layer_types .* one item per layer/],
+    ['qwen3', { use_sliding_window: false }, /layer_types .* must not slide/],
+    ['gpt2', { n_head: 3 }, /n_head is 3/],
+    ['olmoe', { num_experts_per_tok: 6 }, /num_experts_per_tok is 6/],
+  ]));
+
+test('a folder without a config or weights, and an odd storage type, are refused', async (t) => {
+  await t.throwsAsync(loadDecoder(scratchFolder(t)), { code: 'input', message: /has no config\.json/ });
+  await assertRefused(t, 'input', [['llama', {}, /has no weights/]]);
+  await t.throwsAsync(loadDecoder(fixturePath('llama'), { dtype: 'i32' }), { code: 'dtype' });
+});

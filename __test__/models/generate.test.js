@@ -1,0 +1,129 @@
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import ava from 'ava';
+import { generate, loadDecoder, memoryUse, scope, tensor } from '../../dist/index.js';
+import { pickToken } from '../../dist/models/sampling.js';
+import { KeyValueCache } from '../../dist/nn/attention.js';
+import { assertNear, CASES, expectedOf, fixturePath, logitsOf, open, variantOf } from './support.js';
+
+// Live memory is counted for the whole process.
+const test = ava.serial;
+
+const [TEXT, PROMPT] = expectedOf('llama').documents;
+const sample = (decoder, options) => [...generate(decoder, PROMPT, { maxNewTokens: 10, ...options })];
+
+for (const name of CASES) {
+  test(`${name}: greedy tokens equal transformers', and the cache gives the logits of a full pass`, async (t) => {
+    const [decoder, { greedy, logits }] = [await open(t, fixturePath(name)), expectedOf(name)];
+    const cache = new KeyValueCache();
+    const starts = [0, 3, 4, 5, 9, 10];
+    const inPieces = starts.flatMap((length, at) =>
+      logitsOf(decoder, [TEXT.slice(length, starts[at + 1])], { past: { cache, length } }),
+    );
+    cache.dispose();
+    assertNear(t, inPieces, logits.slice(0, TEXT.length * decoder.config.vocabularySize), 'logits');
+
+    // Dropout must be off while generating, and on again afterwards.
+    t.deepEqual(sample(decoder.train()), greedy);
+    t.true(decoder.modules().every(({ training }) => training));
+  });
+}
+
+test('the cache moves its rows only when it doubles', (t) => {
+  const [cache, layer, storages] = [new KeyValueCache(), {}, []];
+  const append = (row) => cache.extend(layer, tensor([[[row, row]]]), tensor([[[-row - 1, 0]]]));
+  for (let row = 0; row < 32; row++) storages.push(scope(() => append(row)[0].storage));
+  const moves = storages.flatMap((storage, row) => (storage === storages[row - 1] ? [] : row));
+  t.deepEqual(moves, [0, 1, 2, 4, 8, 16]);
+  const rows = Array.from({ length: 33 }, (_, row) => row);
+  t.deepEqual(
+    scope(() => append(32).map((all) => all.toArray())),
+    [rows.flatMap((row) => [row, row]), rows.flatMap((row) => [-row - 1, 0])],
+  );
+  cache.dispose();
+  t.throws(() => scope(() => append(0)), { code: 'freed' });
+});
+
+test('a text ends before an EOS or stop token, or when the positions are full', async (t) => {
+  const { greedy } = expectedOf('mistral');
+  const stop = greedy.find((token) => token !== greedy[0]);
+  const before = greedy.slice(0, greedy.indexOf(stop));
+  const decoder = await open(t, fixturePath('mistral'));
+  t.deepEqual(sample(decoder, { stopTokens: [stop] }), before);
+  t.deepEqual(sample(await open(t, variantOf(t, 'mistral', { eos_token_id: stop }))), before);
+  const folder = variantOf(t, 'mistral');
+  writeFileSync(join(folder, 'generation_config.json'), JSON.stringify({ eos_token_id: [99, stop] }));
+  t.deepEqual(sample(await open(t, folder)), before);
+  t.deepEqual(sample(decoder, { maxNewTokens: 0 }), []);
+  t.is(sample(await open(t, fixturePath('gpt2')), { maxNewTokens: Infinity }).length, 32 - PROMPT.length);
+});
+
+test('temperature, top-k and top-p give each token its share of the draws', (t) => {
+  const logits = Float32Array.from([0.1, 0.4, 0, 0.2, 0.3], (probability) => Math.log(probability) + 7);
+  const DRAWS = 1000;
+  for (const [options, weights] of [
+    [{}, [0, 1, 0, 0, 0]],
+    [{ temperature: 1 }, [1, 4, 0, 2, 3]],
+    [{ temperature: 0.5 }, [1, 16, 0, 4, 9]],
+    [{ temperature: 1e-30 }, [0, 1, 0, 0, 0]],
+    [{ temperature: 1, topK: 2 }, [0, 4, 0, 0, 3]],
+    [{ temperature: 1, topK: 99 }, [1, 4, 0, 2, 3]],
+    [{ temperature: 1, topP: 0.75 }, [0, 4, 0, 2, 3]],
+    [{ temperature: 1, topP: 0.01 }, [0, 1, 0, 0, 0]],
+    [{ temperature: 1, topK: 3, topP: 0.75 }, [0, 4, 0, 0, 3]],
+    [{ temperature: 0.5, topP: 0.75 }, [0, 16, 0, 0, 9]],
+  ]) {
+    const counts = weights.map(() => 0);
+    for (let draw = 0; draw < DRAWS; draw++) counts[pickToken(logits, options, (draw + 0.5) / DRAWS)]++;
+    const total = weights.reduce((a, b) => a + b);
+    const fits = counts.every((count, token) => Math.abs(count - (DRAWS * weights[token]) / total) < 1);
+    t.true(fits, `${JSON.stringify(options)} gives ${counts}`);
+  }
+  t.throws(() => pickToken(Float32Array.of(1, NaN), {}, 0), { code: 'model', message: /NaN/ });
+});
+
+test('a sample depends on its seed, and each token has a draw of its own', async (t) => {
+  const decoder = await open(t, fixturePath('llama'));
+  const hot = (seed) => sample(decoder, { temperature: 1e6, maxNewTokens: 40, seed });
+  t.deepEqual(hot(1), hot(1));
+  t.notDeepEqual(hot(1), hot(2));
+  t.true(new Set(hot(1)).size > 12);
+  t.deepEqual(sample(decoder, { temperature: 5, topK: 1 }), expectedOf('llama').greedy);
+});
+
+test('no native memory is left after a whole, a stopped or a failed generation', async (t) => {
+  const decoder = await open(t, fixturePath('qwen2_moe'));
+  const { live } = memoryUse();
+  sample(decoder, { temperature: 1 });
+  t.is(memoryUse().live, live);
+
+  const stopped = generate(decoder, PROMPT);
+  // The cache outlives the scope in which the first token is asked for.
+  const tokens = [scope(() => stopped.next().value), stopped.next().value];
+  t.deepEqual(tokens, expectedOf('qwen2_moe').greedy.slice(0, 2));
+  t.true(memoryUse().live > live);
+  stopped.return();
+  t.is(memoryUse().live, live);
+
+  const failing = generate(decoder, PROMPT);
+  failing.next();
+  decoder.layers[1].interceptor = () => {
+    throw new Error('from a layer');
+  };
+  t.throws(() => failing.next(), { message: 'from a layer' });
+  t.is(memoryUse().live, live);
+});
+
+test('bad arguments are refused at the call', async (t) => {
+  const decoder = await open(t, fixturePath('gpt2'));
+  const bad = { maxNewTokens: -1, temperature: NaN, topK: 1.5, topP: 0, seed: -1, stopTokens: 2 };
+  for (const [name, value] of Object.entries(bad)) {
+    t.throws(() => generate(decoder, PROMPT, { [name]: value }), { code: 'argument', message: new RegExp(name) });
+  }
+  t.throws(() => generate(decoder, []), { code: 'argument', message: /has 0 tokens/ });
+  t.throws(() => generate(decoder, Array(33).fill(1)), { code: 'argument', message: /from 1 to 32/ });
+  t.throws(() => generate(decoder, [1, 24]), { code: 'index', message: /24 at 1/ });
+  t.throws(() => generate(decoder, '12'), { code: 'index' });
+  const empty = await loadDecoder(fixturePath('gpt2'));
+  t.throws(() => sample(empty), { code: 'state', message: /initialize\(\)/ });
+});

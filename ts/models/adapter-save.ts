@@ -1,0 +1,101 @@
+import { allOrNone } from '../distributed/all-or-none.js';
+import type { Group } from '../distributed/group.js';
+import { native } from '../native/index.js';
+import type { Parameter } from '../nn/parameter.js';
+import { FolderDraft } from '../records/folder-draft.js';
+import { type DType, scope, type Tensor } from '../tensor/index.js';
+import { permute, zeros } from '../tensor/ops/general.js';
+import type { Shape } from '../tensor/tensor.js';
+import { CONFIG_FILE, describeAdapter, PREFIX, WEIGHTS_FILE } from './adapter-config.js';
+import { baseParameters, matrixNames, type Target, targetsOf } from './adapter-names.js';
+import { torchDType } from './load.js';
+import type { PretrainedDecoder } from './pretrained.js';
+import { WeightsWriter } from './safetensors.js';
+import { streamParameters } from './stream-parameters.js';
+
+export interface SaveAdapterOptions {
+  /** All ranks that hold parts of the model. The first writes the files. */
+  readonly group?: Group;
+  /** 'f32' (the default), 'bf16' or 'f16'. */
+  readonly dtype?: DType;
+  /** The folder or Hub id from which PEFT's auto classes load the base model. Default: the decoder's folder. */
+  readonly baseModel?: string;
+  readonly revision?: string;
+}
+
+interface Entry {
+  readonly parameter: Parameter;
+  readonly name: string;
+  readonly shape: Shape;
+  /** PEFT's B is [outputs, rank, experts]. */
+  readonly expertsLast?: boolean;
+}
+
+function matrixEntries(targets: readonly Target[]): Entry[] {
+  return [...matrixNames(targets.filter(({ layer }) => layer.lora))].flatMap(([{ layer }, [a, b]]) => {
+    const {
+      lora,
+      inputs,
+      outputs,
+      stack: [experts = 1],
+    } = layer;
+    if (!lora) return [];
+    return [
+      { parameter: lora.a, name: a, shape: [experts * lora.rank, inputs] },
+      { parameter: lora.b, name: b, shape: [outputs, lora.rank * experts], expertsLast: experts > 1 },
+    ];
+  });
+}
+
+function writeEntries(entries: readonly Entry[], group: Group | undefined, writer: WeightsWriter | undefined): void {
+  for (const { parameter, name, expertsLast } of entries) {
+    scope(() => {
+      const like = parameter.placed ? parameter.shard : { dtype: parameter.dtype };
+      const whole = writer && expertsLast ? zeros(parameter.shape, like) : undefined;
+      const append = (values: Tensor): void => writer?.append(PREFIX + name, values);
+      streamParameters([parameter], group, (_, start, values) => {
+        if (!whole) return append(values);
+        native.copyInto(whole.view(start, values.shape).handle, values.handle);
+        if (start + values.size === whole.size) append(permute(whole, [1, 2, 0]));
+      });
+    });
+  }
+}
+
+/**
+ * Writes a decoder's adapters, and the modules that it trains in full, as a folder that PEFT loads. Every rank of `group`
+ * calls this. The folder appears whole or not at all, in place of an earlier save, and a failure throws on all ranks.
+ */
+export function saveAdapter(decoder: PretrainedDecoder, folder: string, options: SaveAdapterOptions = {}): void {
+  const [targets, parameters] = [targetsOf(decoder), baseParameters(decoder)];
+  const { group, dtype = 'f32', baseModel = decoder.folder, revision } = options;
+  const trained = [...parameters].filter(([, { trainable }]) => trainable);
+  const config = describeAdapter(targets, {
+    name: baseModel,
+    revision,
+    parameters: [...parameters.keys()],
+    trained: trained.map(([name]) => name),
+    trainsTiedWeight: decoder.config.tied && decoder.head.weight.trainable,
+  });
+  const entries = [
+    ...matrixEntries(targets),
+    ...trained.map(([name, parameter]) => ({ parameter, name, shape: parameter.shape })),
+  ];
+  const isAdapterFile = (name: string): boolean => name === CONFIG_FILE || name === WEIGHTS_FILE;
+  allOrNone(group, 'save adapter: type', () => torchDType(dtype));
+  using draft = allOrNone(group, 'save adapter: folder', () =>
+    group?.rank ? undefined : new FolderDraft(folder, isAdapterFile),
+  );
+  using writer = allOrNone(group, 'save adapter: start', () => {
+    draft?.write(CONFIG_FILE, config);
+    const stored = entries.map(({ name, shape }) => ({ name: PREFIX + name, shape, dtype }));
+    return (
+      draft && new WeightsWriter(draft.path, stored, { fileName: WEIGHTS_FILE, maxFileBytes: Number.MAX_SAFE_INTEGER })
+    );
+  });
+  writeEntries(entries, group, writer);
+  allOrNone(group, 'save adapter: finish', () => {
+    writer?.finish();
+    draft?.finish();
+  });
+}

@@ -1,0 +1,73 @@
+import { native, ShardlineError } from '../native/index.js';
+import { noGrad, scope, type Tensor } from '../tensor/index.js';
+import { addLowRank } from '../tensor/ops/low-rank.js';
+import { matmul } from '../tensor/ops/products.js';
+import { Dropout, type RowKeys } from './dropout.js';
+import { constant, defaultLinear } from './initializers.js';
+import { Module } from './module.js';
+import { Parameter } from './parameter.js';
+import { cutIntoRuns } from './runs.js';
+
+export interface LoraOptions {
+  readonly rank: number;
+  /** The product is multiplied by `alpha / rank`. Default: twice the rank. */
+  readonly alpha?: number;
+  /** Rank-stabilized LoRA: `alpha / √rank` instead. */
+  readonly rslora?: boolean;
+  /** The chance that an input of the adapter is dropped in training. */
+  readonly dropout?: number;
+}
+
+/** A low-rank adapter: it adds `scale × B(A(dropout(x)))` to a layer's output. Its weights are f32 in any model. */
+export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, counts?: readonly number[]]> {
+  /** [rank, inputs], or one such matrix per expert. */
+  readonly a: Parameter;
+  /** [outputs, rank], or one such matrix per expert. It starts at zero. */
+  readonly b: Parameter;
+  readonly dropout: Dropout;
+  readonly rank: number;
+  readonly alpha: number;
+  readonly rslora: boolean;
+
+  /** @internal */
+  constructor(stack: readonly number[], inputs: number, outputs: number, options: LoraOptions) {
+    super();
+    const { rank, alpha = 2 * rank, rslora = false, dropout = 0 } = options;
+    if (!Number.isSafeInteger(rank) || rank < 1) {
+      throw new ShardlineError('argument', `an adapter's rank must be a whole number of at least 1, but is ${rank}`);
+    }
+    if (!Number.isFinite(alpha)) {
+      throw new ShardlineError('argument', `an adapter's alpha must be a finite number, but is ${alpha}`);
+    }
+    this.a = new Parameter([...stack, rank, inputs], defaultLinear(inputs));
+    this.b = new Parameter([...stack, outputs, rank], constant(0));
+    this.dropout = new Dropout(dropout);
+    [this.rank, this.alpha, this.rslora] = [rank, alpha, rslora];
+  }
+
+  get scale(): number {
+    return this.alpha / (this.rslora ? Math.sqrt(this.rank) : this.rank);
+  }
+
+  protected forward(base: Tensor, x: Tensor, keys?: RowKeys, counts?: readonly number[]): Tensor {
+    const { a, b, scale } = this;
+    return addLowRank(base, x, a.value, b.value, { scale, counts, mask: this.dropout.mask(keys) });
+  }
+
+  /** @internal Adds `scale × B·A` to this rank's part of `weight`, one matrix at a time. */
+  addTo({ shard, region }: Parameter, transposed: boolean, whole: (parameter: Parameter) => Tensor): void {
+    scope(() => {
+      const [a, b] = [whole(this.a), whole(this.b)];
+      const [outputs, inputs, rank] = [b.dim(-2), a.dim(-1), this.rank];
+      for (const { index, inRun, inRange, length } of cutIntoRuns(region, outputs * inputs)) {
+        using ownA = a.view(index * rank * inputs, [rank, inputs]);
+        using ownB = b.view(index * outputs * rank, [outputs, rank]);
+        using product = noGrad(() =>
+          transposed ? matmul(ownA, ownB, { transposeA: true, transposeB: true }) : matmul(ownB, ownA),
+        );
+        using part = product.view(inRun, [length]);
+        native.addInto(shard.view(inRange, [length]).handle, part.handle, this.scale);
+      }
+    });
+  }
+}
