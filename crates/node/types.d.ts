@@ -1,11 +1,12 @@
 /** A tensor in the addon's table. */
 export type Handle = number & { readonly brand: unique symbol };
+/** A collective in flight. */
+export type WorkHandle = number & { readonly brand: unique symbol };
 export type DTypeName = 'f32' | 'bf16' | 'f16' | 'f64' | 'i32' | 'i64' | 'bool';
 export type DeviceName = 'cpu';
 /** The addon's side of a `Tokenizer`. */
 export type OpenTokenizer = { readonly brand: unique symbol };
 export type NativeGroup = { readonly brand: unique symbol };
 export type NativeJob = { readonly brand: unique symbol };
-export type NativeWork = { readonly brand: unique symbol };
 export type NativeShardWriter = { readonly brand: unique symbol };
 export type NativeLock = { readonly brand: unique symbol };

@@ -15,7 +15,6 @@ export interface LossStatistics {
   count: bigint | undefined;
   rounds: number;
   anchors: number;
-  flags: number;
 }
 
 const [LOSS, WEIGHT, VALID, FIRST_REPORTED] = [0, 1, 2, 3];
@@ -42,8 +41,6 @@ export class CompletedLoss extends Owned {
   readonly rounds: number;
   /** The collectives that this rank runs backward only because a peer needs them. */
   readonly anchors: number;
-  /** The bitwise OR of the `flags` that the coordinator's ranks gave. */
-  readonly flags: number;
   /** Whether it came from `completeTerms`, and so is normalized by weight and not by count. */
   readonly weighted: boolean;
   readonly #totals: Tensor;
@@ -51,12 +48,11 @@ export class CompletedLoss extends Owned {
   readonly #count: bigint | undefined;
 
   /** @internal */
-  constructor({ sum, totals, reported, count, rounds, anchors, flags }: LossStatistics) {
+  constructor({ sum, totals, reported, count, rounds, anchors }: LossStatistics) {
     super();
     this.sum = sum.keep();
     this.rounds = rounds;
     this.anchors = anchors;
-    this.flags = flags;
     this.weighted = count === undefined;
     this.#totals = totals.keep();
     this.#reported = reported;

@@ -1,4 +1,4 @@
-import { type ExternalObject, type NativeGroup, type NativeWork, native } from '../native/index.js';
+import { type ExternalObject, type NativeGroup, native, type WorkHandle } from '../native/index.js';
 import { Owned } from '../tensor/ownership.js';
 import { type Shape, Tensor } from '../tensor/tensor.js';
 
@@ -25,11 +25,11 @@ export interface ReducePart {
  * does not stop it, since peers rely on it: its memory is freed as soon as it ends, at the next barrier at the latest.
  */
 export class Work<T> extends Owned {
-  readonly #work: ExternalObject<NativeWork>;
+  readonly #work: WorkHandle;
   readonly #result: (tensors: Tensor[]) => T;
 
   /** @internal */
-  constructor(work: ExternalObject<NativeWork>, result: (tensors: Tensor[]) => T) {
+  constructor(work: WorkHandle, result: (tensors: Tensor[]) => T) {
     super();
     this.#work = work;
     this.#result = result;
@@ -69,6 +69,8 @@ export class Group {
   readonly size: number;
   /** What moves tensors: `'shm'` for shared memory. */
   readonly transport: string;
+  /** Only the garbage collector frees a group, so a loop must not make new ones. */
+  readonly #subgroups = new Map<string, Group>();
 
   /** @internal */
   constructor(readonly handle: ExternalObject<NativeGroup>) {
@@ -81,7 +83,10 @@ export class Group {
 
   /** The members at `indices` of this group, which must include this rank. It takes no communication. */
   subgroup(indices: readonly number[]): Group {
-    return new Group(native.subgroup(this.handle, [...indices]));
+    const key = JSON.stringify(indices);
+    const group = this.#subgroups.get(key) ?? new Group(native.subgroup(this.handle, [...indices]));
+    this.#subgroups.set(key, group);
+    return group;
   }
 
   /** Waits for this rank's collectives in flight, and then for all members. */

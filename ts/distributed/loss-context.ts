@@ -23,8 +23,6 @@ export interface LossContextOptions {
 export interface CompletionOptions {
   /** Further one-element sums to add up over the statistics group, for logging. */
   report?: Readonly<Record<string, Tensor>>;
-  /** Up to 31 bits that every rank of the coordinator learns at no extra cost, such as a request to stop. */
-  flags?: number;
 }
 
 /** What a rank knows on the host, sent along with each round. */
@@ -33,7 +31,6 @@ interface Facts {
   count: string | null;
   reported: string[];
   statistics: readonly number[];
-  flags: number;
 }
 
 const MAX_COUNT = 2n ** 63n - 1n;
@@ -49,11 +46,6 @@ function exactCount(count: number | bigint): bigint {
   const exact = typeof count === 'bigint' || Number.isSafeInteger(count) ? BigInt(count) : -1n;
   if (exact < 0n) throw statisticsError(`the count is ${count}, but must be a whole number that is not negative`);
   return exact;
-}
-
-function requireFlags(flags: number): void {
-  if (Number.isInteger(flags) && flags >= 0 && flags < 2 ** 31) return;
-  throw new ShardlineError('argument', `flags is ${flags}, but must be a whole number from 0 to 2^31 - 1`);
 }
 
 function checkFacts(facts: Map<number, Facts>): void {
@@ -171,13 +163,12 @@ export class LossContext extends Owned {
     sum: Tensor,
     weightAndValid: Tensor[],
     count: bigint | undefined,
-    { report = {}, flags = 0 }: CompletionOptions,
+    { report = {} }: CompletionOptions,
   ): CompletedLoss {
-    requireFlags(flags);
     const reports = Object.entries(report).sort(([a], [b]) => (a < b ? -1 : 1));
     for (const [name, value] of reports) requireScalar(`the reported value "${name}"`, value);
     const reported = reports.map(([name]) => name);
-    const own: Facts = { count: count?.toString() ?? null, reported, statistics: this.statistics.ranks, flags };
+    const own: Facts = { count: count?.toString() ?? null, reported, statistics: this.statistics.ranks };
     const { rounds, anchors, nodes, facts } = agree(
       this.coordinator,
       this.#scopes,
@@ -204,7 +195,6 @@ export class LossContext extends Owned {
       count: count === undefined ? count : globalCount,
       rounds,
       anchors,
-      flags: [...facts.values()].reduce((all, theirs) => all | theirs.flags, 0),
     });
   }
 

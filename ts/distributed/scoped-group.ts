@@ -5,6 +5,7 @@ import { scope, Tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import { onlyOnce } from '../tensor/recompute.js';
 import { isFloat } from '../tensor/tensor.js';
+import { abandon, abandonOnError } from './failure.js';
 import type { Group } from './group.js';
 
 /** @internal One differentiable collective of a scope, as completion sees it. */
@@ -18,6 +19,15 @@ export interface ScopeEntry {
 }
 
 type Exchange = (x: Tensor, label: string) => Tensor;
+
+interface Pair {
+  readonly forward: Exchange;
+  readonly backward: Exchange;
+  /** The backward half moves no data, so an anchor's symbolic zero can stay symbolic. */
+  readonly localBackward?: boolean;
+  /** The result does not depend on this rank's input. */
+  readonly ignoresInput?: boolean;
+}
 
 /**
  * A group whose collectives are differentiable. It records them in order for one loss, so that completing the loss
@@ -48,57 +58,58 @@ export class ScopedGroup {
 
   /** Concatenates the ranks' tensors along the first dimension. */
   allGather(x: Tensor): Tensor {
-    return this.#pair('allGather', x, this.#allGather, this.#reduceScatter);
+    return this.#pair('allGather', x, { forward: this.#allGather, backward: this.#reduceScatter });
   }
 
   /** Sums the ranks' tensors, and gives each rank its part of the first dimension. */
   reduceScatter(x: Tensor): Tensor {
-    return this.#pair('reduceScatter', x, this.#reduceScatter, this.#allGather);
+    return this.#pair('reduceScatter', x, { forward: this.#reduceScatter, backward: this.#allGather });
   }
 
   allReduce(x: Tensor): Tensor {
-    return this.#pair('allReduce', x, this.#allReduce, this.#allReduce);
+    return this.#pair('allReduce', x, { forward: this.#allReduce, backward: this.#allReduce });
   }
 
-  /** Gives every rank the root's tensor. The others pass one of the same shape, whose gradient is zero. */
+  /** Gives every rank the root's tensor. The others pass one of the same shape, which gets no gradient. */
   broadcast(x: Tensor, root: number): Tensor {
-    return this.#pair(
-      'broadcast',
-      x,
-      (values, label) => this.group.broadcast(values, root, label),
-      (grad, label) => this.group.reduce(grad, root, label),
-    );
+    return this.#pair('broadcast', x, {
+      forward: (values, label) => this.group.broadcast(values, root, label),
+      backward: (grad, label) => this.group.reduce(grad, root, label),
+      ignoresInput: this.rank !== root,
+    });
   }
 
   /** Sends `sendCounts[r]` rows to rank r, and receives `receiveCounts[r]` from it, in rank order. */
   allToAll(x: Tensor, sendCounts: readonly number[], receiveCounts: readonly number[]): Tensor {
     const [sent, received] = [[...sendCounts], [...receiveCounts]];
-    return this.#pair(
-      'allToAll',
-      x,
-      (rows, label) => this.group.allToAll(rows, sent, received, label),
-      (grad, label) => this.group.allToAll(grad, received, sent, label),
-    );
+    return this.#pair('allToAll', x, {
+      forward: (rows, label) => this.group.allToAll(rows, sent, received, label),
+      backward: (grad, label) => this.group.allToAll(grad, received, sent, label),
+    });
   }
 
   /** Tensor parallelism: hands a replicated tensor to each rank's own part of a computation. */
   fromReplicated(x: Tensor): Tensor {
-    return this.#pair('fromReplicated', x, identity, this.#allReduce);
+    return this.#pair('fromReplicated', x, { forward: identity, backward: this.#allReduce });
   }
 
   /** Tensor parallelism: sums the ranks' partial results into a replicated tensor. */
   sumToReplicated(x: Tensor): Tensor {
-    return this.#pair('sumToReplicated', x, this.#allReduce, identity);
+    return this.#pair('sumToReplicated', x, { forward: this.#allReduce, backward: identity, localBackward: true });
   }
 
   /** Tensor parallelism: takes this rank's part of a replicated tensor's last dimension. */
   splitReplicated(x: Tensor): Tensor {
-    return this.#pair('splitReplicated', x, this.#ownColumns, this.#gatherColumns);
+    return this.#pair('splitReplicated', x, { forward: this.#ownColumns, backward: this.#gatherColumns });
   }
 
   /** Tensor parallelism: joins the ranks' parts of the last dimension into a replicated tensor. */
   gatherToReplicated(x: Tensor): Tensor {
-    return this.#pair('gatherToReplicated', x, this.#gatherColumns, this.#ownColumns);
+    return this.#pair('gatherToReplicated', x, {
+      forward: this.#gatherColumns,
+      backward: this.#ownColumns,
+      localBackward: true,
+    });
   }
 
   /** @internal Makes an entry's node, which the scope holds until it is released. */
@@ -107,7 +118,8 @@ export class ScopedGroup {
       this.#requireAgreed(node, reach);
       definition.validate?.(reach);
     };
-    const node: Node = new Node({ ...definition, runsWithoutGradient: true, validate }).retain();
+    const onFailure = (error: unknown): void => abandon(this.group, error);
+    const node: Node = new Node({ ...definition, runsWithoutGradient: true, validate, onFailure }).retain();
     this.entries.push({ node, ...agreement });
     return node;
   }
@@ -129,30 +141,32 @@ export class ScopedGroup {
     throw notAgreed(node.name);
   }
 
-  #pair(name: string, x: Tensor, forward: Exchange, backward: Exchange): Tensor {
-    return onlyOnce(() =>
-      scope(() => {
-        this.requireOpen();
-        const label = `${name} in slot ${this.slot}`;
-        const needsGradient = isRecording() && x.needsGradient;
-        const votes = this.group.exchange(label, Uint8Array.of(Number(needsGradient)));
-        const output = noGrad(() => forward(x, label)).detach();
-        if (!isFloat(x.dtype) || !votes.some(([vote]) => vote === 1)) return output;
+  #pair(name: string, x: Tensor, pair: Pair): Tensor {
+    return onlyOnce(() => abandonOnError(this.group, () => scope(() => this.#exchange(name, x, pair))));
+  }
 
-        const { shape, dtype, device } = output;
-        const backwardLabel = `the gradient of ${label}, entry ${this.entries.length}`;
-        const node = this.record({
-          name: label,
-          inputs: [needsGradient ? inputOf(x) : undefined],
-          outputs: [output],
-          // An anchor's symbolic zero becomes real only here, where peers need it.
-          rule: ({ grads: [grad] }) => [
-            backward(grad ?? new Tensor(native.full([...shape], 0, dtype, device)), backwardLabel),
-          ],
-        });
-        return output.track(node.outputs[0]);
-      }),
-    );
+  #exchange(name: string, x: Tensor, { forward, backward, localBackward, ignoresInput }: Pair): Tensor {
+    this.requireOpen();
+    if (!(x instanceof Tensor)) throw new ShardlineError('argument', `${name} takes a tensor, but was given ${x}`);
+    const label = `${name} in slot ${this.slot}`;
+    const needsGradient = isRecording() && x.needsGradient;
+    const votes = this.group.exchange(label, Uint8Array.of(Number(needsGradient)));
+    const output = noGrad(() => forward(x, label)).detach();
+    if (!isFloat(x.dtype) || !votes.some(([vote]) => vote === 1)) return output;
+
+    const { shape, dtype, device } = output;
+    const backwardLabel = `the gradient of ${label}, entry ${this.entries.length}`;
+    const node = this.record({
+      name: label,
+      inputs: [needsGradient && !ignoresInput ? inputOf(x) : undefined],
+      outputs: [output],
+      // An anchor's symbolic zero becomes real only here, where peers need it.
+      rule: ({ grads: [grad] }) =>
+        grad || !localBackward
+          ? [backward(grad ?? new Tensor(native.full([...shape], 0, dtype, device)), backwardLabel)]
+          : [],
+    });
+    return output.track(node.outputs[0]);
   }
 
   readonly #allGather: Exchange = (x, label) => this.group.allGather(x, label);

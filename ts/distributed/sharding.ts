@@ -161,6 +161,10 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
   #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
     const isFirstReplica = (this.mesh.tensor?.rank ?? 0) === 0;
     const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
+      if (group.size > 1 && parameter.dtype === 'f64' && parameter.trainable) {
+        const fix = 'store it in f32, or freeze it';
+        throw new ShardlineError('dtype', `${parameter} is f64, but gradients are reduced over ranks in f32; ${fix}`);
+      }
       const counted = isFirstReplica || parameter.rows !== undefined;
       parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted });
       this.#shardGroups.set(parameter, group);
@@ -168,6 +172,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     const layers = this.model.modules().filter((module) => module instanceof Experts);
     for (const [index, layer] of layers.entries()) {
       const { expert, expertShards } = expertGroups(layer, index);
+      checkExpertGroups(layer, { data: this.mesh.data, expert, expertShards });
       const rows = ownedExperts(layer.count, expert.size, expert.rank);
       for (const parameter of layer.parameters()) place(parameter, expertShards, rows);
       if (expert.size > 1)
@@ -215,6 +220,18 @@ function checkUnits(model: AnyModule, units: readonly AnyModule[]): void {
     const nested = unit.modules().find((module) => module !== unit && units.includes(module));
     if (nested) throw new ShardlineError('argument', `the unit ${nameOf(nested)} lies inside the unit ${nameOf(unit)}`);
   }
+}
+
+/** With any other groups, some ranks' rows would be missing from an expert's gradient, or count twice. */
+function checkExpertGroups(layer: Experts, { data, expert, expertShards }: MeshGroups): void {
+  const inData = [...expert.ranks, ...expertShards.ranks].every((rank) => data.ranks.includes(rank));
+  const shared = expert.ranks.filter((rank) => expertShards.ranks.includes(rank));
+  if (inData && shared.length === 1 && expert.size * expertShards.size === data.size) return;
+  const groups = `the expert group [${expert.ranks}] and the expert shards [${expertShards.ranks}] of ${nameOf(layer)}`;
+  throw new ShardlineError(
+    'argument',
+    `${groups} must be a row and a column of a grid of the data group [${data.ranks}]`,
+  );
 }
 
 /** Spreads a model over a mesh. Parameters without values get only their own shard, from their initializer. */

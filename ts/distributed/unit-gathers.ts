@@ -14,13 +14,16 @@ export interface UnitPart {
   readonly parameters: readonly Parameter[];
 }
 
-type Residence = { state: 'sharded' } | { state: 'gathering'; work: Work<Tensor[]> } | { state: 'gathered' };
+type Residence =
+  | { state: 'sharded' }
+  | { state: 'gathering'; parameters: readonly Parameter[]; work: Work<Tensor[]> }
+  | { state: 'gathered' };
 
 /** A unit's full parameters during one pass. Their storage is emptied and refilled, so saved views stay valid. */
 class GatheredUnit {
   readonly values: ReadonlyMap<Parameter, Tensor>;
-  /** Whether any rank's backward pass needs the values again. */
-  regathers = false;
+  /** The parameters whose values some rank's backward pass reads. Only these are gathered again. */
+  regathered: readonly Parameter[] = [];
   #residence: Residence = { state: 'sharded' };
 
   constructor(
@@ -32,20 +35,22 @@ class GatheredUnit {
     this.values = new Map(part.parameters.map((parameter) => [parameter, unfilled(parameter)]));
   }
 
-  prefetch(purpose: string): void {
+  prefetch(purpose: string, parameters = this.part.parameters): void {
     if (this.#residence.state !== 'sharded') return;
-    const parts = this.part.parameters.map(({ shard, localShape }) => ({ shard, shape: [...localShape] }));
+    const parts = parameters.map(({ shard, localShape }) => ({ shard, shape: [...localShape] }));
     const work = this.scoped.group.startGather(`${this.part.name} for ${purpose}`, parts).keep();
-    this.#residence = { state: 'gathering', work };
+    this.#residence = { state: 'gathering', parameters, work };
   }
 
   awaitGather(): void {
     if (this.#residence.state !== 'gathering') return;
+    const { parameters } = this.#residence;
     using work = this.#residence.work;
     this.#residence = { state: 'gathered' };
     scope(() => {
       const arrived = work.wait();
-      for (const [i, [parameter, value]] of [...this.values].entries()) {
+      for (const [i, parameter] of parameters.entries()) {
+        const value = this.values.get(parameter) as Tensor;
         native.refillStorage(value.handle, (arrived[i] as Tensor).handle);
         parameter.gathered = value;
       }
@@ -135,9 +140,10 @@ export class UnitGathers {
     let present: readonly boolean[] = [];
     let regather: Node | undefined;
     const began = nextSequence();
-    const readsValues = ({ savedStorages, recomputed }: Reach): boolean =>
-      [...unit.values.values()].some((value) => savedStorages.has(value.storage)) ||
-      recomputed.some((sequence) => sequence > began && sequence < (regather?.sequence ?? 0));
+    const valuesRead = ({ savedStorages, recomputed }: Reach): boolean[] => {
+      const runsAgain = recomputed.some((sequence) => sequence > began && sequence < (regather?.sequence ?? 0));
+      return [...unit.values.values()].map((value) => runsAgain || savedStorages.has(value.storage));
+    };
 
     const reduction: Node = this.#scoped.record(
       {
@@ -150,16 +156,16 @@ export class UnitGathers {
         },
         rule: (call) => {
           unit.reshard();
-          this.#reduce(unit, trained, present, call);
+          this.#reduce(trained, present, call);
           return [];
         },
       },
       {
-        flags: (reach) => [readsValues(reach), ...reduction.outputs.map((output) => reach.edges.has(output))],
-        settle: ([regathers = false, ...reached]) => {
-          present = reached;
-          unit.regathers = regathers;
-          return regathers && regather ? [regather] : [];
+        flags: (reach) => [...valuesRead(reach), ...reduction.outputs.map((output) => reach.edges.has(output))],
+        settle: (flags) => {
+          present = flags.slice(unit.values.size);
+          unit.regathered = unit.part.parameters.filter((_, i) => flags[i]);
+          return unit.regathered.length > 0 && regather ? [regather] : [];
         },
       },
     );
@@ -174,19 +180,16 @@ export class UnitGathers {
   #regather(unit: GatheredUnit): void {
     this.#inBackward?.reshard();
     this.#inBackward = unit;
-    const next = this.#units.findLast((earlier) => earlier.regathers && earlier.part.position < unit.part.position);
-    unit.prefetch('the backward pass');
-    next?.prefetch('the backward pass');
+    const next = this.#units.findLast(
+      (earlier) => earlier.regathered.length > 0 && earlier.part.position < unit.part.position,
+    );
+    unit.prefetch('the backward pass', unit.regathered);
+    next?.prefetch('the backward pass', next.regathered);
     unit.awaitGather();
   }
 
   /** Adds the ranks' gradients straight into this rank's gradient shards, while the next unit computes. */
-  #reduce(
-    unit: GatheredUnit,
-    trained: readonly Parameter[],
-    present: readonly boolean[],
-    { grads, gradients }: NodeCall,
-  ): void {
+  #reduce(trained: readonly Parameter[], present: readonly boolean[], { grads, gradients }: NodeCall): void {
     this.#awaitReduction();
     const parts = trained.flatMap(({ leaf, localShape }, i) => {
       if (!present[i]) return [];
@@ -198,7 +201,9 @@ export class UnitGathers {
         accumulate: true,
       };
     });
-    this.#reduction = this.#scoped.group.startReduce(`the gradients of ${unit.part.name}`, parts).keep();
+    // Named one by one, so that ranks that froze different parameters of one size cannot mix their gradients.
+    const names = trained.filter((_, i) => present[i]).map(({ path }) => path);
+    this.#reduction = this.#scoped.group.startReduce(`the gradients of ${names.join(', ')}`, parts).keep();
   }
 
   #awaitReduction(): void {

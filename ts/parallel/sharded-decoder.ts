@@ -1,6 +1,6 @@
 import type { CompletedLoss } from '../distributed/completed-loss.js';
 import { abandonOnError, inStage } from '../distributed/failure.js';
-import { type CompletionOptions, HybridContext, type LossContext } from '../distributed/loss-context.js';
+import { HybridContext, type LossContext } from '../distributed/loss-context.js';
 import type { MeshGroups } from '../distributed/mesh.js';
 import type { ScopedGroup } from '../distributed/scoped-group.js';
 import { ShardedModel, type ShardOptions } from '../distributed/sharding.js';
@@ -38,7 +38,7 @@ export interface RunOptions extends TargetOptions {
   layer?: (call: LayerCall) => Tensor;
 }
 
-export interface LossOptions extends RunOptions, Pick<CompletionOptions, 'flags'> {
+export interface LossOptions extends RunOptions {
   /** The caller's loss in place of causal cross-entropy: weighted terms, or a sum with its count. */
   objective?: (input: HeadInput) => LossTerms | { sum: Tensor; count: number | bigint };
   labelSmoothing?: number;
@@ -89,7 +89,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
    * `'crossEntropy'` without it.
    */
   loss(context: LossContext, batch: Batch, options: LossOptions = {}): CompletedLoss {
-    const { objective, onExpertLoad, flags } = options;
+    const { objective, onExpertLoad } = options;
     return scope(() => {
       const use = (input: HeadInput): LossTerms | { sum: Tensor; count: number | bigint; crossEntropy?: Tensor } => {
         onExpertLoad?.(input.expertLoad);
@@ -103,9 +103,9 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
           'the objective must return { values, normalizers, valid } or { sum, count }',
         );
       });
-      if ('values' in result) return context.completeTerms(result, { flags });
+      if ('values' in result) return context.completeTerms(result);
       const { sum, count, crossEntropy } = result;
-      return context.complete(sum, count, { report: crossEntropy && { crossEntropy }, flags });
+      return context.complete(sum, count, { report: crossEntropy && { crossEntropy } });
     });
   }
 

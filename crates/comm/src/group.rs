@@ -73,10 +73,11 @@ impl Group {
         self.job.exchange(&self.members, &self.describe("barrier", "", ""), &[]).map(drop)
     }
 
-    /// Fails the whole job, unless it has failed already.
+    /// Fails the whole job, unless it has failed already. The collectives in flight end, and let go of their tensors.
     pub fn abort(&self, message: &str) {
         let control = &self.job.order.control;
         control.fail(Failure::of_rank(control.rank(), message));
+        let _ = self.job.drain();
     }
 
     /// Sets how long any collective of this rank may wait.

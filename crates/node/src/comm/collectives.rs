@@ -2,10 +2,13 @@
 
 use napi::bindgen_prelude::External;
 use napi_derive::napi;
-use shardline_comm::{ReducePart, Work};
-use shardline_core::{self as core, Tensor, error};
+use shardline_comm::ReducePart;
+use shardline_core as core;
 
-use super::groups::NativeGroup;
+use super::{
+    groups::NativeGroup,
+    works::{WorkHandle, hold},
+};
 use crate::boundary::{Handle, Result, guard, optional_tensor, register, size, sizes, tensor};
 
 #[napi]
@@ -47,9 +50,6 @@ pub fn all_to_all(
     })
 }
 
-/// A collective in flight and its results, until it is waited for or closed.
-pub struct NativeWork(Option<(Work, Vec<Tensor>)>);
-
 #[napi(object)]
 pub struct GatherHandles {
     pub shard: Handle,
@@ -57,15 +57,11 @@ pub struct GatherHandles {
 }
 
 #[napi]
-pub fn start_gather(
-    group: &External<NativeGroup>,
-    label: String,
-    parts: Vec<GatherHandles>,
-) -> Result<External<NativeWork>> {
+pub fn start_gather(group: &External<NativeGroup>, label: String, parts: Vec<GatherHandles>) -> Result<WorkHandle> {
     guard(|| {
         let part = |part: &GatherHandles| Ok((tensor(part.shard)?, sizes("a dimension", &part.shape)?));
         let parts = parts.iter().map(part).collect::<core::Result<Vec<_>>>()?;
-        Ok(External::new(NativeWork(Some(group.start_gather(&label, &parts)?))))
+        Ok(hold(group.start_gather(&label, &parts)?))
     })
 }
 
@@ -78,40 +74,13 @@ pub struct ReduceHandles {
 }
 
 #[napi]
-pub fn start_reduce(
-    group: &External<NativeGroup>,
-    label: String,
-    parts: Vec<ReduceHandles>,
-) -> Result<External<NativeWork>> {
+pub fn start_reduce(group: &External<NativeGroup>, label: String, parts: Vec<ReduceHandles>) -> Result<WorkHandle> {
     guard(|| {
         let part = |ReduceHandles { full, length, shard, accumulate }| {
             let (full, length, shard) = (optional_tensor(full)?, size("a length", length)?, tensor(shard)?);
             Ok(ReducePart { full, length, shard, accumulate })
         };
         let parts = parts.into_iter().map(part).collect::<core::Result<_>>()?;
-        Ok(External::new(NativeWork(Some((group.start_reduce(&label, parts)?, Vec::new())))))
-    })
-}
-
-#[napi]
-pub fn is_work_done(work: &External<NativeWork>) -> Result<bool> {
-    guard(|| Ok(work.0.as_ref().is_none_or(|(work, _)| work.is_done())))
-}
-
-/// Waits, hands over the results and closes the work.
-#[napi]
-pub fn wait_for_work(work: &mut External<NativeWork>) -> Result<Vec<Handle>> {
-    guard(|| {
-        let (work, results) = work.0.take().ok_or_else(|| error!(Freed, "this work was waited for or disposed"))?;
-        work.wait()?;
-        Ok(results.into_iter().map(register).collect())
-    })
-}
-
-#[napi]
-pub fn close_work(work: &mut External<NativeWork>) -> Result<()> {
-    guard(|| {
-        work.0 = None;
-        Ok(())
+        Ok(hold((group.start_reduce(&label, parts)?, Vec::new())))
     })
 }

@@ -3,3 +3,4 @@
 pub mod collectives;
 pub mod groups;
 pub mod launcher;
+pub mod works;

@@ -1,0 +1,102 @@
+// A small decoder with dense and expert layers, and its loss computed without contexts or sharding.
+import { backward, Decoder, nn, ops, scope, tensor } from '../../dist/index.js';
+import { seededRandom } from '../support/seeded-random.js';
+import { gradientShards, range } from './support.js';
+
+export const [VOCABULARY, SEED, BALANCING] = [13, 5, 0.1];
+
+/** The sizes are odd, so that shards have padding. */
+export function tinyDecoder({ experts = 3, dropout = 0, tied = false, topK = 2, dense = false } = {}) {
+  const attention = { heads: 2, keyValueHeads: 1, headSize: 4, inputBias: true, dropout };
+  const mixture = { experts, width: 5, activation: 'silu', routing: { topK, renormalize: topK > 1 } };
+  const plain = { width: 9, activation: 'silu' };
+  const sigmoid = { ...mixture, routing: { topK, scoring: 'sigmoid' }, shared: { width: 3, gated: true } };
+  return new Decoder({
+    vocabularySize: VOCABULARY,
+    hiddenSize: 7,
+    maxPositions: 64,
+    positions: { kind: 'rotary', inverseFrequencies: [1, 0.1], scale: 1 },
+    norm: { kind: 'rms' },
+    layers: (dense ? [plain, plain] : [mixture, plain, sigmoid]).map((feedForward) => ({ attention, feedForward })),
+    tied,
+    embeddingDropout: dropout,
+    residualDropout: dropout,
+    initializerRange: 0.3,
+    routerAuxLoss: BALANCING,
+  });
+}
+
+/** Documents of these lengths. Every third label is ignored. */
+export function documentsOf(lengths) {
+  const random = seededRandom(11);
+  return lengths.map((length, index) => {
+    const tokens = range(length).map(() => Math.floor(random() * VOCABULARY));
+    return { id: 100 + index, tokens, labels: tokens.map((token, i) => ((i + index) % 3 === 2 ? -100 : token)) };
+  });
+}
+
+export function packed(documents) {
+  const boundaries = [0];
+  for (const { tokens } of documents) boundaries.push(boundaries.at(-1) + tokens.length);
+  const [tokens, labels] = ['tokens', 'labels'].map((field) => documents.flatMap((document) => document[field]));
+  return { tokens, labels, boundaries, exampleIds: documents.map(({ id }) => id) };
+}
+
+/** Pads on the left and on the right in turn, with a real token that would change the loss if it counted. */
+export function padded(documents, width = 9) {
+  const pad = (rowOf, filler) =>
+    documents.map((document, i) => {
+      const padding = new Array(width - document.tokens.length).fill(filler);
+      return i % 2 ? [...padding, ...rowOf(document)] : [...rowOf(document), ...padding];
+    });
+  return {
+    tokens: pad(({ tokens }) => tokens, 1),
+    labels: pad(({ labels, tokens }) => labels ?? tokens, 1),
+    mask: pad(({ tokens }) => tokens.map(() => 1), 0),
+    exampleIds: documents.map(({ id }) => id),
+  };
+}
+
+export const weightedObjective = ({ hidden, head, targets }) =>
+  nn.crossEntropyTerms(ops.linear(hidden, head), tensor(targets), {
+    classWeights: tensor(range(VOCABULARY).map((token) => 0.25 + token / 8)),
+  });
+
+/** The balancing loss of one document, from general ops. */
+function balancing(routings) {
+  const probabilities = ops.concat(routings.map((routing) => routing.probabilities));
+  const [rows, experts] = probabilities.shape;
+  const chosen = routings.flatMap((routing) => routing.experts.toArray());
+  const shares = range(experts).map((expert) => chosen.filter((choice) => choice === expert).length / rows);
+  return ops.mul(ops.sum(ops.mul(ops.mean(probabilities, 0), tensor(shares))), experts);
+}
+
+/** The mean loss and its gradients in one process, a document at a time. `layer` may depend on the document. */
+export function oneProcess(documents, { model, objective = false, layer, freeze } = {}) {
+  const decoder = tinyDecoder(model).initialize({ seed: SEED });
+  for (const parameter of decoder.parameters()) if (freeze?.(parameter)) parameter.trainable = false;
+  return scope(() => {
+    let [sum, weight] = [tensor(0), 0];
+    for (const document of documents.filter(({ tokens }) => tokens.length > 0)) {
+      const { id, tokens, labels = tokens } = document;
+      const input = {
+        tokens: Int32Array.from(tokens),
+        boundaries: [0, tokens.length],
+        random: { seed: SEED, exampleIds: [id] },
+      };
+      const { hidden, routings } = decoder.call(input, layer && ((call) => layer(call, document)));
+      const targets = Int32Array.from([...labels.slice(1), -100]);
+      const terms = decoder.head.project(hidden, (rows, head) =>
+        objective
+          ? weightedObjective({ hidden: rows, head, targets })
+          : nn.crossEntropyTerms(ops.linear(rows, head), tensor(targets)),
+      );
+      const own = ops.sum(ops.where(terms.valid, terms.normalizers, 0)).item();
+      sum = ops.add(sum, ops.sum(ops.where(terms.valid, terms.values, 0)));
+      if (!objective && routings.length > 0) sum = ops.add(sum, ops.mul(balancing(routings), BALANCING * own));
+      weight += own;
+    }
+    const mean = ops.div(sum, weight);
+    return { loss: mean.item(), weight, gradients: gradientShards(decoder, backward(mean)) };
+  });
+}
