@@ -22,6 +22,9 @@ export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
 export type { ScopedGroup } from './distributed/scoped-group.js';
 export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding.js';
 export { isLaunched, world } from './distributed/world.js';
+export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapter.js';
+export { loadAdapter } from './models/adapter-load.js';
+export { type SaveAdapterOptions, saveAdapter } from './models/adapter-save.js';
 export { Decoder } from './models/decoder.js';
 export type { DecoderConfig } from './models/decoder-config.js';
 export { type GenerateOptions, generate } from './models/generate.js';
@@ -49,5 +52,8 @@ export { type Restored, type RestoreOptions, restore } from './records/restore.j
 export * from './tensor/index.js';
 export type { Evaluation } from './trainer/evaluate.js';
 export type { RunEvent, StepMetrics } from './trainer/events.js';
+export { type ExportOptions, exportCheckpoint } from './trainer/export.js';
+export { type CheckpointSummary, inspectCheckpoint } from './trainer/inspect.js';
 export { evaluate, type JobOptions, train } from './trainer/jobs.js';
 export type { EvalOptions, TrainOptions } from './trainer/options.js';
+export { Interrupted } from './trainer/signals.js';

@@ -7,6 +7,7 @@ import { loadDecoder } from '../models/load.js';
 import type { Tokenizer } from '../models/tokenizer.js';
 import { readText } from '../records/files.js';
 import { setThreads } from '../tensor/index.js';
+import { applyAdapterSettings } from '../trainer/adapters.js';
 import { amount, described, fraction, text, toggle, wholeFrom } from '../trainer/option-types.js';
 import {
   badOption,
@@ -67,6 +68,7 @@ export const generateCommand: Command = addFlags(new Command('generate'), SCHEMA
       dtype: precision,
       onProgress: (download) => progress.report({ type: 'download', ...download }),
     });
+    applyAdapterSettings(decoder, settings);
     const tokenizer = decoder.tokenizer();
     const prompt = promptTokens(settings, tokenizer);
     const stream = tokenizer.decodeStream({ skipSpecialTokens: true });

@@ -2,9 +2,11 @@
 import { createRequire } from 'node:module';
 import { Command, CommanderError } from 'commander';
 import { type ErrorCode, ShardlineError } from '../native/index.js';
-import { Interrupted } from '../trainer/jobs.js';
+import { Interrupted } from '../trainer/signals.js';
 import { evalCommand } from './eval.js';
+import { exportCommand } from './export.js';
 import { generateCommand } from './generate.js';
+import { inspectCommand } from './inspect.js';
 import { printable } from './progress.js';
 import { trainCommand } from './train.js';
 
@@ -21,7 +23,8 @@ function exitStatusOf(error: unknown): number {
 
 const { version, description } = createRequire(import.meta.url)('../../package.json') as Record<string, string>;
 const program = new Command('shardline').description(String(description)).version(String(version)).exitOverride();
-for (const command of [trainCommand, evalCommand, generateCommand]) program.addCommand(command.exitOverride());
+for (const command of [trainCommand, evalCommand, generateCommand, inspectCommand, exportCommand])
+  program.addCommand(command.exitOverride());
 
 // A reader such as `head` may close the pipe; that is not a failure.
 process.stdout.on('error', (error: NodeJS.ErrnoException) => {

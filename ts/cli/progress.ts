@@ -35,6 +35,7 @@ export class Progress implements Disposable {
 
   readonly report: Reporter = (event: RunEvent): void => {
     if (event.type === 'step') this.#step(event.metrics, event.steps);
+    else if (event.type === 'checkpoint') this.#print(printable(`saved ${event.path}`));
     else if (event.type === 'evaluating')
       this.#partOf('evaluating', event.done, event.examples, `${event.done}/${event.examples} examples`);
     else if (event.type === 'download') {

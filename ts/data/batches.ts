@@ -124,6 +124,21 @@ export class Batches {
     return Array.from(indices, (index) => ({ index, id: epoch * order.length + index }));
   }
 
+  /** The step whose batch goes on after the first `position` examples of the run, and how many of its own are used. */
+  locate(position: number): { step: number; used: number } {
+    const { length } = this.#examples;
+    const [epoch, within] = [Math.floor(checkWhole('position', position, 0) / length), position % length];
+    const stepsBefore = this.stepsIn(epoch);
+    const { starts } = this.#plan(epoch);
+    let [batch, after] = [0, starts.length];
+    while (after - batch > 1) {
+      const middle = (batch + after) >>> 1;
+      if ((starts[middle] ?? 0) <= within) batch = middle;
+      else after = middle;
+    }
+    return { step: stepsBefore + batch, used: within - (starts[batch] ?? 0) };
+  }
+
   /** How many batches of a token budget an epoch has depends on its order. */
   get #epochsAreAlike(): boolean {
     return !this.#countsTokens || this.#shuffleSeed === undefined;

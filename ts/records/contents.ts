@@ -35,20 +35,25 @@ export interface CaptureOptions {
 
 export type Contents = Omit<Manifest, 'files'>;
 
+const ONE_MODULE = 'put all parameters in one module, and initialize or shard that';
+
 export function parametersByPath(model: HasParameters): Map<string, Parameter> {
   if (typeof model?.parameters !== 'function') {
     throw new ShardlineError('argument', `a record needs a module or a sharded model, but was given ${model}`);
   }
   const byPath = new Map<string, Parameter>();
   for (const parameter of model.parameters()) {
-    if (byPath.has(parameter.path) || !parameter.placed) {
-      const problem = parameter.placed ? `two parameters are at "${parameter.path}"` : `${parameter} has no values`;
-      const fix = 'put all parameters under one module, and initialize or shard that';
-      throw new ShardlineError('argument', `${problem}; ${fix}`);
+    if (byPath.has(parameter.path)) {
+      throw new ShardlineError('argument', `two parameters are at "${parameter.path}"; ${ONE_MODULE}`);
     }
     byPath.set(parameter.path, parameter);
   }
   return byPath;
+}
+
+export function checkPlaced(model: HasParameters): void {
+  const empty = [...parametersByPath(model).values()].find(({ placed }) => !placed);
+  if (empty) throw new ShardlineError('argument', `${empty} has no values; ${ONE_MODULE}`);
 }
 
 export function describeGroup({ algorithm, parameters, lr, clip, masterWeights }: ParameterGroup): StoredGroup {
@@ -112,7 +117,8 @@ export function planContents(training: Training, { group, frozen = 'store' }: Ca
     if (frozen !== 'store' && frozen !== 'fingerprint') {
       throw new ShardlineError('argument', `capture: frozen is ${frozen}; use 'store' or 'fingerprint'`);
     }
-    const parameters = [...parametersByPath(training.model).values()];
+    checkPlaced(training.model);
+    const parameters = training.model.parameters();
     checkBelongs(training, parameters);
     const trained = parameters.find((one) => isLeftOut(one) && training.optimizer?.heldStates().has(one));
     if (trained) {

@@ -56,11 +56,17 @@ export class FolderDraft implements Disposable {
   finish(): void {
     this.#writing(() => {
       flushFolder(this.path);
-      if (existsSync(this.#target)) {
+      const replaces = existsSync(this.#target);
+      if (replaces) {
         rmSync(this.#replaced, { recursive: true, force: true });
         renameSync(this.#target, this.#replaced);
       }
-      renameSync(this.path, this.#target);
+      try {
+        renameSync(this.path, this.#target);
+      } catch (error) {
+        if (replaces) renameSync(this.#replaced, this.#target);
+        throw error;
+      }
       flushFolder(dirname(this.#target));
       rmSync(this.#replaced, { recursive: true, force: true });
     });

@@ -7,7 +7,7 @@ import { Optimizer, type ParameterState, Schedule } from '../optim/index.js';
 import { Gradients, scope, type Tensor } from '../tensor/index.js';
 import { buffersOf } from './buffers.js';
 import { checkFrozenBase, checkOptimizer, checkSchedule, type Pair, pairParameters } from './compare.js';
-import type { HasParameters } from './contents.js';
+import { checkPlaced, type HasParameters } from './contents.js';
 import type { Manifest } from './manifest.js';
 import { StoredRecord } from './stored-record.js';
 
@@ -26,8 +26,6 @@ export interface RestoreOptions<Model, State, O, S> {
   readonly window?: boolean;
   /** What may differ from the record: the optimizer's options, clipping and rates, the schedule, the frozen base. */
   readonly acceptChanged?: readonly ('optimizer' | 'schedule' | 'base')[];
-  /** Gives half-precision parameters that have an f32 master its value and type: for an export, not for training. */
-  readonly preferMasters?: boolean;
 }
 
 export interface Restored<Model, State, O, S> {
@@ -48,7 +46,6 @@ interface Slots {
 interface Wanted {
   readonly states: boolean;
   readonly gradients: boolean;
-  readonly masters: boolean;
 }
 
 /** Reads into new tensors, so that a damaged record changes nothing. */
@@ -57,7 +54,7 @@ function readSlots(record: StoredRecord, pairs: readonly Pair[], wanted: Wanted)
   for (const [parameter, stored] of pairs) {
     if (stored.fingerprint !== undefined) continue;
     const { weight, gradient, master, slots: named } = buffersOf(stored);
-    slots.weights.set(parameter, record.readSlot((wanted.masters && master) || weight, parameter));
+    slots.weights.set(parameter, record.readSlot(weight, parameter));
     if (wanted.gradients && gradient && record.reaches(gradient, parameter)) {
       slots.gradients.set(parameter, record.readSlot(gradient, parameter));
     }
@@ -119,24 +116,24 @@ export async function restore<
   O extends Optimizer | undefined = undefined,
   S extends Schedule | undefined = undefined,
 >(folder: string, options: RestoreOptions<Model, State, O, S>): Promise<Restored<Model, State, O, S>> {
-  const { group, acceptChanged = [], preferMasters = false } = options;
+  const { group, acceptChanged = [] } = options;
   using record = allOrNone(group, 'restore: manifest', () => new StoredRecord(folder));
   const { manifest } = record;
   const wanted = {
     states: options.optimizer !== undefined,
     gradients: options.window !== false && manifest.window !== undefined,
-    masters: preferMasters,
   };
   const [state, model] = await awaitOnAll(group, 'restore: model', async () => {
     const lacking = (['optimizer', 'schedule'] as const).find((part) => options[part] && !manifest[part]);
     if (lacking) throw new ShardlineError('input', `${folder} holds no ${lacking}; restore it without that callback`);
-    if (preferMasters && wanted.states)
-      throw new ShardlineError('argument', 'restore: preferMasters takes no optimizer');
     const typed = options.state ? options.state(record.state) : (record.state as State);
     return [typed, await options.model(typed)] as const;
   });
   const goesOn = wanted.states || wanted.gradients;
-  const pairs = allOrNone(group, 'restore: parameters', () => pairParameters(model, manifest, goesOn));
+  const pairs = allOrNone(group, 'restore: parameters', () => {
+    checkPlaced(model);
+    return pairParameters(model, manifest, goesOn);
+  });
   if (!acceptChanged.includes('base')) checkFrozenBase(pairs, group);
   const keepsOwnSettings = acceptChanged.includes('optimizer');
 

@@ -1,10 +1,12 @@
 import { native } from '../native/index.js';
-import type { Parameter } from '../nn/parameter.js';
+import type { InitialRange, Parameter } from '../nn/parameter.js';
 import { Tensor } from '../tensor/index.js';
 import { allBuffersOf, type StoredBuffer } from './buffers.js';
 import { type Manifest, readManifest } from './manifest.js';
 import { fromJson } from './plain-data.js';
 import { checkPresent, type FileEntry, ShardReader } from './shard-file.js';
+
+type Range = Pick<InitialRange, 'start' | 'length' | 'device'>;
 
 /** A record on disk. Its files are opened only when a range of theirs is needed. */
 export class StoredRecord implements Disposable {
@@ -26,16 +28,21 @@ export class StoredRecord implements Disposable {
   }
 
   /** This rank's padded slot of a buffer, on the parameter's device. What is not stored is zero. */
-  readSlot({ name, dtype, pieces }: StoredBuffer, { shard, region }: Parameter): Tensor {
-    const slot = new Tensor(native.full([shard.size], 0, dtype, shard.device));
+  readSlot(buffer: StoredBuffer, { shard, region }: Parameter): Tensor {
+    return this.readRange(buffer, { ...region, device: shard.device }, shard.size);
+  }
+
+  /** Logical elements of a buffer, at the start of a new tensor of `capacity` elements. */
+  readRange({ name, dtype, pieces }: StoredBuffer, range: Range, capacity = range.length): Tensor {
+    const values = new Tensor(native.full([capacity], 0, dtype, range.device));
     for (const [file, start, length] of pieces) {
-      const from = Math.max(start, region.start);
-      const size = Math.min(start + length, region.start + region.length) - from;
+      const from = Math.max(start, range.start);
+      const size = Math.min(start + length, range.start + range.length) - from;
       if (size <= 0) continue;
-      using target = slot.view(from - region.start, [size]);
+      using target = values.view(from - range.start, [size]);
       this.#reader(file).readInto(name, length, from - start, target);
     }
-    return slot;
+    return values;
   }
 
   /** Reads every byte, and throws at the first that is not as it was written. */

@@ -6,6 +6,7 @@ import { noGrad, scope } from '../tensor/index.js';
 import type { Reporter } from './events.js';
 import type { EvalSettings } from './options.js';
 import { describeLayout, makeMesh, openModel, type RankTask, readExamples } from './session.js';
+import { Interrupted, statusOf } from './signals.js';
 import { dealWaves } from './waves.js';
 
 export interface Evaluation {
@@ -24,6 +25,7 @@ export async function evaluateExamples(
   examples: Examples,
   microBatchTokens: number,
   report: Reporter,
+  abort?: AbortSignal,
 ): Promise<Evaluation> {
   const items = Array.from({ length: examples.length }, (_, index) => ({ index, id: index }));
   let [sum, tokens, done] = [0, 0, 0];
@@ -41,6 +43,7 @@ export async function evaluateExamples(
       done += wave.flat().length;
       report({ type: 'evaluating', done, examples: examples.length });
       await setImmediate();
+      if (abort?.aborted) throw new Interrupted(statusOf('SIGTERM'));
     }
   } finally {
     model.model.train(training);
@@ -49,11 +52,11 @@ export async function evaluateExamples(
 }
 
 /** One rank's part of `shardline eval`. */
-export async function evaluateOnRank(task: RankTask<EvalSettings>): Promise<Evaluation> {
+export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: AbortSignal): Promise<Evaluation> {
   const { settings, group, report } = task;
   const mesh = makeMesh(settings, group);
   using decoder = await openModel(task);
   const examples = await readExamples(settings, decoder, report);
   report({ type: 'note', message: `evaluating on ${describeLayout(mesh)}` });
-  return await evaluateExamples(shardDecoder(decoder, mesh), mesh, examples, settings.microBatchTokens, report);
+  return await evaluateExamples(shardDecoder(decoder, mesh), mesh, examples, settings.microBatchTokens, report, abort);
 }

@@ -25,6 +25,7 @@ export type RunEvent =
   | ({ readonly type: 'download' } & DownloadProgress)
   | { readonly type: 'note' | 'warning'; readonly message: string }
   | { readonly type: 'step'; readonly metrics: StepMetrics; readonly steps: number }
+  | { readonly type: 'checkpoint'; readonly path: string }
   | { readonly type: 'evaluating'; readonly done: number; readonly examples: number };
 
 export type Reporter = (event: RunEvent) => void;

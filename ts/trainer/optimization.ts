@@ -12,13 +12,14 @@ import {
   schedules,
   sgd,
 } from '../optim/index.js';
+import { ADAPTER_RATE, usesAdapter } from './adapters.js';
 import type { TrainSettings } from './options.js';
 
-export function peakRate({ lr, fromScratch }: TrainSettings): number {
-  return lr ?? (fromScratch ? 6e-4 : 5e-5);
+export function peakRate(settings: TrainSettings): number {
+  return settings.lr ?? (usesAdapter(settings) ? ADAPTER_RATE : settings.fromScratch ? 6e-4 : 5e-5);
 }
 
-function algorithmOf({ optimizer, eps, betas, momentum }: TrainSettings, weightDecay: number): Algorithm {
+export function algorithmOf({ optimizer, eps, betas, momentum }: TrainSettings, weightDecay: number): Algorithm {
   const [twoBetas, threeBetas] = [betas as [number, number] | undefined, betas as [number, number, number] | undefined];
   const makers: Record<typeof optimizer, () => Algorithm> = {
     adamw: () => adamw({ weightDecay, eps, betas: twoBetas }),

@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { ShardlineError } from '../native/index.js';
+import { ADAPTER_OPTIONS, checkAdapterFlags, LORA_OPTIONS } from './adapters.js';
 import {
   amount,
   belowOne,
@@ -19,6 +20,7 @@ export const MODEL_OPTIONS = {
   model: described(text, 'M', 'a Hugging Face model folder or Hub id'),
   revision: described(text.optional(), 'R', 'a branch, tag or commit on the Hub'),
   precision: described(oneOf('f32', 'bf16').default('f32'), 'f32|bf16', 'the type of the weights and activations'),
+  ...ADAPTER_OPTIONS,
 };
 
 export const DATA_OPTIONS = {
@@ -57,7 +59,7 @@ export const TRAINING_OPTIONS = {
   seed: described(wholeFrom(0).default(0), 'N', 'seeds the data order, dropout and new weights'),
   shuffle: described(toggle.default(true), undefined, 'keep file order in every epoch'),
   optimizer: described(oneOf(...OPTIMIZERS).default('adamw'), 'NAME', OPTIMIZERS.join(', ')),
-  lr: described(amount.optional(), 'X', 'the peak learning rate (default: 5e-5, or 6e-4 from scratch)'),
+  lr: described(amount.optional(), 'X', 'the peak learning rate (default: 5e-5; 2e-4 for LoRA; 6e-4 from scratch)'),
   eps: described(amount.optional(), 'X', 'as in torch.optim'),
   betas: described(listOf(belowOne).optional(), 'A,B', 'as in torch.optim; adan takes three'),
   momentum: described(amount.optional(), 'X', 'for sgd and rmsprop'),
@@ -70,16 +72,25 @@ export const TRAINING_OPTIONS = {
   clipNorm: described(amount.default(1), 'X', "the limit on the whole gradient's norm; 0 turns it off"),
   labelSmoothing: described(fraction.default(0), 'X', 'as in torch'),
   routerAuxLoss: described(amount.optional(), 'X', "the balancing loss's coefficient (default: the model's)"),
+  ...LORA_OPTIONS,
 };
 
+export const EXPORT_DTYPE = described(
+  oneOf('f32', 'bf16', 'f16').optional(),
+  'f32|bf16|f16',
+  "the saved model's type (default: the precision)",
+);
+
 const OUTPUT_OPTIONS = {
-  out: described(text, 'DIR', 'the folder for the model and the logs'),
-  exportDtype: described(
-    oneOf('f32', 'bf16', 'f16').optional(),
-    'f32|bf16|f16',
-    "the saved model's type (default: the precision)",
-  ),
+  out: described(text, 'DIR', 'the folder for the model, the checkpoints and the logs'),
+  exportDtype: EXPORT_DTYPE,
   recompute: described(toggle.default(false), undefined, "recompute each block's activations in the backward pass"),
+  saveEvery: described(wholeFrom(1).optional(), 'STEPS', 'save a checkpoint after every so many steps'),
+  saveMinutes: described(positive.default(30), 'M', 'save one this long after the last, even inside a step'),
+  keep: described(wholeFrom(1).default(2), 'N', 'the checkpoints to keep'),
+  checkpoints: described(toggle.default(true), undefined, 'save none, not even on a signal or at the end'),
+  resume: described(toggle.default(false), undefined, 'go on from the newest whole checkpoint in DIR, if it has one'),
+  allowChanges: described(toggle.default(false), undefined, 'resume although the data, the model or flags differ'),
 };
 
 export const EVAL_SCHEMA = z.strictObject({ ...MODEL_OPTIONS, ...DATA_OPTIONS, ...LAYOUT_OPTIONS });
@@ -97,6 +108,11 @@ export type TrainOptions = z.input<typeof TRAIN_SCHEMA>;
 export type EvalOptions = z.input<typeof EVAL_SCHEMA>;
 export type TrainSettings = z.output<typeof TRAIN_SCHEMA>;
 export type EvalSettings = z.output<typeof EVAL_SCHEMA>;
+
+const DEFAULT_BATCH_SIZE = 8;
+
+export const batchSizeOf = ({ batchSize, batchTokens }: TrainSettings): number | undefined =>
+  batchSize ?? (batchTokens === undefined ? DEFAULT_BATCH_SIZE : undefined);
 
 export const flagOf = (name: string): string => `--${name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
 export const badOption = (message: string): ShardlineError => new ShardlineError('input', message);
@@ -166,6 +182,7 @@ const APPLIES_TO = {
 export function trainSettings(options: TrainOptions): TrainSettings {
   const settings = parseOptions(TRAIN_SCHEMA, options);
   checkLayout(settings);
+  checkAdapterFlags(settings, flagOf);
   for (const [a, b] of ALTERNATIVES) {
     if (settings[a] !== undefined && settings[b] !== undefined)
       throw badOption(`give ${flagOf(a)} or ${flagOf(b)}, not both`);
@@ -177,6 +194,8 @@ export function trainSettings(options: TrainOptions): TrainSettings {
       `${flagOf(name)} has no effect with ${flagOf(choice)} ${settings[choice]}; it is for ${takers.join(', ')}`,
     );
   }
+  if (settings.allowChanges && !settings.resume) throw badOption('--allow-changes has no effect without --resume');
+  if (settings.saveEvery && !settings.checkpoints) throw badOption('give --save-every or --no-checkpoints, not both');
   const betas = settings.optimizer === 'adan' ? 3 : 2;
   if (settings.betas && settings.betas.length !== betas)
     throw badOption(`--betas takes ${betas} numbers for ${settings.optimizer}`);

@@ -7,6 +7,7 @@ import type { PretrainedDecoder } from '../models/pretrained.js';
 import { native } from '../native/index.js';
 import { readText } from '../records/files.js';
 import { setThreads } from '../tensor/index.js';
+import { applyAdapterSettings } from './adapters.js';
 import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
 
@@ -57,6 +58,7 @@ export async function openModel({
   if (expertParallel > 1 && !decoder.config.layers.some(({ feedForward }) => 'experts' in feedForward)) {
     throw badOption(`--expert-parallel is ${expertParallel}, but this model has no experts; leave it out`);
   }
+  applyAdapterSettings(decoder, settings);
   return decoder;
 }
 

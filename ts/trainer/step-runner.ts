@@ -4,17 +4,19 @@ import type { Mesh } from '../distributed/mesh.js';
 import { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer, Schedule } from '../optim/index.js';
 import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
-import { scope, type Tensor } from '../tensor/index.js';
+import { scope, type Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
+import type { StepSoFar } from './checkpoint-state.js';
 import type { StepMetrics } from './events.js';
 import { makeOptimizer, makeSchedule, peakRate } from './optimization.js';
 import type { TrainSettings } from './options.js';
+import type { Resumed } from './resume.js';
 import { tokensIn, type Wave } from './waves.js';
 
 type Load = readonly (readonly number[])[];
 
-const addLoads = (a: Load, b: Load): Load =>
-  b.map((layer, i) => layer.map((rows, expert) => rows + (a[i]?.[expert] ?? 0)));
+const addLoads = (a: number[][], b: Load): number[][] =>
+  b.length === 0 ? a : b.map((layer, i) => layer.map((rows, expert) => rows + (a[i]?.[expert] ?? 0)));
 
 /** Accumulates waves of microbatches, and turns them into optimizer steps. */
 export class StepRunner implements Disposable {
@@ -23,7 +25,7 @@ export class StepRunner implements Disposable {
   readonly window: Accumulator;
   /** Stays on the device until the step ends. */
   #lossSum: Tensor | undefined;
-  #expertLoad: Load = [];
+  #expertLoad: number[][] = [];
   #inputTokens = 0;
   #seconds = 0;
 
@@ -33,10 +35,29 @@ export class StepRunner implements Disposable {
     readonly examples: Examples,
     readonly settings: TrainSettings,
     steps: number,
+    resumed?: Resumed,
   ) {
     this.schedule = makeSchedule(settings, steps);
-    this.optimizer = makeOptimizer(model.parameters(), settings, mesh.world).keep();
-    this.window = new Accumulator(model.parameters()).keep();
+    this.optimizer = (resumed?.optimizer ?? makeOptimizer(model.parameters(), settings, mesh.world)).keep();
+    this.window = (resumed?.window ?? new Accumulator(model.parameters())).keep();
+    if (!resumed) return;
+    const { lossSum, expertLoad, inputTokens, seconds } = resumed.state.stepSoFar;
+    this.schedule.position = resumed.state.step;
+    this.#lossSum = tensor(lossSum, { dtype: 'f64' }).keep();
+    [this.#inputTokens, this.#seconds] = [inputTokens, seconds];
+    if (mesh.data.rank === 0) this.#expertLoad = expertLoad;
+  }
+
+  /** The number of finished steps. */
+  get step(): number {
+    return this.schedule.position;
+  }
+
+  /** Collective. */
+  stepSoFar(): StepSoFar {
+    const loads = exchangeJson(this.mesh.data, 'the expert load', this.#expertLoad);
+    const expertLoad = loads.reduce(addLoads);
+    return { lossSum: this.#lossSum?.item() ?? 0, expertLoad, inputTokens: this.#inputTokens, seconds: this.#seconds };
   }
 
   runWave(wave: Wave): void {
@@ -69,20 +90,18 @@ export class StepRunner implements Disposable {
       return { result: empty ? undefined : this.optimizer.step(gradients, { lrFactor: factor }), count: Number(count) };
     });
     this.schedule.advance();
-    const loss = result ? (this.#lossSum?.item() ?? 0) / count : null;
-    const loads =
-      this.#expertLoad.length > 0 ? exchangeJson(this.mesh.data, 'the expert load', this.#expertLoad) : undefined;
+    const { lossSum, expertLoad } = this.stepSoFar();
     const seconds = this.#seconds + (performance.now() - began) / 1000;
     const metrics: StepMetrics = {
       step: this.schedule.position,
-      loss,
+      loss: result ? lossSum / count : null,
       gradNorm: result?.gradNorm ?? null,
       lr: peakRate(this.settings) * factor,
       tokens: count,
       seconds,
       tokensPerSecond: this.#inputTokens / seconds,
       ...(result?.applied === false && { skipped: true }),
-      ...(loads && { expertLoad: loads.reduce(addLoads) }),
+      ...(expertLoad.length > 0 && { expertLoad }),
     };
     this.#lossSum?.dispose();
     [this.#lossSum, this.#expertLoad, this.#inputTokens, this.#seconds] = [undefined, [], 0, 0];

@@ -1,60 +1,87 @@
-import { setImmediate } from 'node:timers/promises';
+import { join, resolve } from 'node:path';
 import { Batches } from '../data/index.js';
-import { saveDecoder } from '../models/save.js';
+import type { PretrainedDecoder } from '../models/pretrained.js';
 import { ShardlineError } from '../native/index.js';
+import { constant } from '../nn/initializers.js';
+import type { Optimizer } from '../optim/index.js';
 import { shardDecoder } from '../parallel/sharded-decoder.js';
-import type { Reporter, StepMetrics } from './events.js';
-import type { TrainSettings } from './options.js';
+import { isFolder } from '../records/files.js';
+import { resultName, saveResult } from './adapters.js';
+import { identityOf } from './identity.js';
+import { TrainingLoop } from './loop.js';
+import { batchSizeOf, type TrainSettings } from './options.js';
+import { isFinished, type Request, resumeFrom } from './resume.js';
 import { RunFolder } from './run-folder.js';
+import { Saver } from './saver.js';
 import { counted, describeLayout, makeMesh, openModel, type RankTask, readExamples } from './session.js';
+import type { SignalWatch } from './signals.js';
 import { StepRunner } from './step-runner.js';
-import { dealWaves } from './waves.js';
 
-const DEFAULT_BATCH_SIZE = 8;
-const MAX_SKIPPED_IN_A_ROW = 5;
+/** With paths that hold from any working directory, for `export`. */
+function portable(settings: TrainSettings): TrainSettings {
+  const { model, adapter } = settings;
+  return { ...settings, model: isFolder(model) ? resolve(model) : model, adapter: adapter && resolve(adapter) };
+}
 
-/** Warns of a step that updated nothing, and returns how many steps in a row have had no finite gradient. */
-function watchStep({ step, tokens, skipped }: StepMetrics, skippedBefore: number, report: Reporter): number {
-  if (tokens === 0) report({ type: 'warning', message: `step ${step} has no targets, so it updates nothing` });
-  if (!skipped) return tokens === 0 ? skippedBefore : 0;
-  report({ type: 'warning', message: `step ${step} was skipped, because its gradient is not finite` });
-  if (skippedBefore + 1 < MAX_SKIPPED_IN_A_ROW) return skippedBefore + 1;
-  const fix = 'lower --lr or add --warmup-steps, and check that the starting weights are finite';
-  throw new ShardlineError('state', `the gradient was not finite in ${MAX_SKIPPED_IN_A_ROW} steps in a row; ${fix}`);
+function exportResult(decoder: PretrainedDecoder, optimizer: Optimizer, task: RankTask<TrainSettings>): void {
+  const { settings, group, report } = task;
+  if (settings.exportDtype !== undefined && settings.exportDtype !== settings.precision) {
+    for (const [parameter, { master }] of [...optimizer.heldStates()])
+      if (master) parameter.replaceShard(master.detach());
+  }
+  const result = join(settings.out, resultName(settings));
+  const kind = saveResult(decoder, settings, result, { group });
+  report({ type: 'note', message: `saved the ${kind} to ${result}` });
 }
 
 /** One rank's part of `shardline train`. */
-export async function trainOnRank(task: RankTask<TrainSettings>): Promise<void> {
-  const { settings, group, report } = task;
-  const { seed, shuffle, batchTokens, recompute, microBatchTokens } = settings;
+export async function trainOnRank(task: RankTask<TrainSettings>, signals: SignalWatch): Promise<void> {
+  const { settings, group, report, modelFolder } = task;
+  const { seed, shuffle, batchTokens, recompute } = settings;
   const mesh = makeMesh(settings, group);
   using decoder = await openModel(task);
   const examples = await readExamples(settings, decoder, report);
-  const batchSize = settings.batchSize ?? (batchTokens === undefined ? DEFAULT_BATCH_SIZE : undefined);
-  const batches = new Batches(examples, { batchSize, batchTokens, shuffle, seed });
-  const steps = settings.steps ?? batches.stepsIn(settings.epochs ?? 1);
+  const batches = new Batches(examples, { batchSize: batchSizeOf(settings), batchTokens, shuffle, seed });
+  const stepsFrom: Request['stepsFrom'] = ({ step, position } = { step: 0, position: 0 }) =>
+    settings.steps ?? step - batches.locate(position).step + batches.stepsIn(settings.epochs ?? 1);
 
-  const model = shardDecoder(decoder, mesh, { seed, recompute });
-  using runner = new StepRunner(model, mesh, examples, settings, steps);
-  const folder = new RunFolder(settings.out, group);
-  folder.start(settings, model.parameters());
-  const trained = model.parameters().reduce((total, { trainable, size }) => total + (trainable ? size : 0), 0);
-  report({
-    type: 'note',
-    message: `training ${counted(trained, 'parameter')} for ${counted(steps, 'step')} on ${describeLayout(mesh)}`,
-  });
-
-  let skipped = 0;
-  for (let step = 0; step < steps; step++) {
-    for (const wave of dealWaves(batches.batch(step), examples, mesh.data.size, microBatchTokens)) {
-      runner.runWave(wave);
-      await setImmediate();
-    }
-    const metrics = runner.finishStep();
-    folder.appendMetrics(metrics);
-    report({ type: 'step', metrics, steps });
-    skipped = watchStep(metrics, skipped, report);
+  using folder = await RunFolder.claim(settings, group);
+  const identity = folder.onFirstRank('identity', () => identityOf(settings, decoder, examples));
+  const request = { settings, identity, folder, report, stepsFrom };
+  const checkpoints = folder.onFirstRank('checkpoints', () => folder.checkpoints.list());
+  if (isFinished(request, checkpoints)) {
+    return report({
+      type: 'note',
+      message: `the run in ${folder.path} is finished; raise --steps or --epochs to go on`,
+    });
   }
-  saveDecoder(decoder, folder.model, { group, dtype: settings.exportDtype ?? settings.precision });
-  report({ type: 'note', message: `saved the model to ${folder.model}` });
+  // A checkpoint replaces the trained weights, so their files need not be read.
+  const replaced = checkpoints.length > 0 ? decoder.parameters().filter(({ trainable }) => trainable) : [];
+  for (const parameter of replaced) parameter.reset({ initializer: constant(0) });
+  const model = shardDecoder(decoder, mesh, { seed, recompute });
+  const resumed = checkpoints.length > 0 ? await resumeFrom(checkpoints, model, request) : undefined;
+  const steps = stepsFrom(resumed?.state);
+  using runner = new StepRunner(model, mesh, examples, settings, steps, resumed);
+
+  signals.holdStops();
+  folder.start(settings, model.parameters(), { identity, steps }, runner.step);
+  const trained = model.parameters().reduce((total, { trainable, size }) => total + (trainable ? size : 0), 0);
+  const length = `${counted(trained, 'parameter')} for ${counted(steps, 'step')}`;
+  report({ type: 'note', message: `training ${length} on ${describeLayout(mesh)}` });
+  if (resumed) report({ type: 'note', message: `resuming from ${resumed.path}` });
+
+  using saver = new Saver(folder, settings, signals, report, resumed?.path);
+  const run = { identity, options: portable(settings), modelFolder: resolve(modelFolder), steps };
+  const loop = new TrainingLoop(runner, batches, saver, run, resumed?.state);
+  await loop.run();
+  // A disk that has no room for the last checkpoint may still have room for the model.
+  const [lastSave] = await Promise.allSettled([saver.saveNow(loop.moment())]);
+  if (lastSave.status === 'rejected' && (lastSave.reason as ShardlineError).code !== 'io') throw lastSave.reason;
+  exportResult(decoder, runner.optimizer, task);
+  if (lastSave.status === 'fulfilled') folder.onFirstRank('prune', () => folder.checkpoints.prune(settings.keep));
+  folder.finish(loop.position);
+  if (lastSave.status === 'rejected') {
+    const problem = `the ${resultName(settings)} is saved, but the last checkpoint is not: ${lastSave.reason.message}`;
+    throw new ShardlineError('io', problem);
+  }
 }

@@ -41,3 +41,17 @@ export function dealWaves(items: readonly BatchItem[], examples: Lengths, ranks:
     return rebalanced(inOrder, examples, maxTokens);
   });
 }
+
+/** The waves of a batch whose first `used` examples are done. On the layout that did those, they are the same waves. */
+export function remainingWaves(
+  batch: readonly BatchItem[],
+  used: number,
+  examples: Lengths,
+  ranks: number,
+  maxTokens: number,
+): Wave[] {
+  const waves = dealWaves(batch, examples, ranks, maxTokens);
+  let dealt = 0;
+  while (dealt < used) dealt += waves.shift()?.flat().length ?? used;
+  return dealt === used ? waves : dealWaves(batch.slice(used), examples, ranks, maxTokens);
+}

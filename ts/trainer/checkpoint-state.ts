@@ -1,0 +1,50 @@
+// What the trainer keeps in a checkpoint beside the tensors. docs/checkpoints.md describes it.
+import { z } from 'zod';
+import { ShardlineError } from '../native/index.js';
+
+const count = z.int().nonnegative();
+const anyNumber = z.custom<number>((value) => typeof value === 'number');
+
+export const IDENTITY = z.object({
+  /** The flags that decide the result, with their defaults filled in. */
+  flags: z.record(z.string(), z.unknown()),
+  data: z.object({ examples: count, tokens: count, hash: z.string(), flags: z.record(z.string(), z.unknown()) }),
+  model: z.object({ name: z.string(), config: z.string(), weights: z.string().nullable() }),
+  adapter: z.string().nullable(),
+});
+
+/** The figures of a step's finished waves, summed over the ranks. */
+const STEP_SO_FAR = z.object({
+  lossSum: anyNumber,
+  expertLoad: z.array(z.array(count)),
+  inputTokens: count,
+  seconds: z.number(),
+});
+
+const STATE = z.object({
+  identity: IDENTITY,
+  /** As in run.json, with absolute paths. */
+  options: z.record(z.string(), z.unknown()),
+  modelFolder: z.string(),
+  /** The run's length. */
+  steps: count,
+  /** The steps that are finished. */
+  step: count,
+  /** The examples that all ranks have used, counted on through the epochs. */
+  position: count,
+  skippedInARow: count,
+  stepSoFar: STEP_SO_FAR,
+});
+
+export type Identity = z.output<typeof IDENTITY>;
+export type StepSoFar = z.output<typeof STEP_SO_FAR>;
+export type CheckpointState = z.output<typeof STATE>;
+
+/** Undefined for a record that another trainer captured. */
+export const trainerStateIn = (stored: unknown): CheckpointState | undefined => STATE.safeParse(stored).data;
+
+export function checkpointState(folder: string, stored: unknown): CheckpointState {
+  const state = trainerStateIn(stored);
+  if (state) return state;
+  throw new ShardlineError('input', `${folder} was not written by shardline train; open it with restore()`);
+}

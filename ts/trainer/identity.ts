@@ -1,0 +1,125 @@
+// What decides a run's result, so that a resume can tell whether it continues the same run.
+import { createHash } from 'node:crypto';
+import { join } from 'node:path';
+import type { Examples } from '../data/index.js';
+import { WEIGHTS_FILE as ADAPTER_WEIGHTS } from '../models/adapter-config.js';
+import type { PretrainedDecoder } from '../models/pretrained.js';
+import { Weights } from '../models/safetensors.js';
+import { ShardlineError } from '../native/index.js';
+import { isKnownDType } from '../records/safetensors-header.js';
+import { zeros } from '../tensor/ops/general.js';
+import { bytesOf, isFloat, sizeOf } from '../tensor/tensor.js';
+import type { Identity } from './checkpoint-state.js';
+import { algorithmOf, peakRate } from './optimization.js';
+import { batchSizeOf, flagOf, TRAINING_OPTIONS, type TrainSettings } from './options.js';
+import { counted } from './session.js';
+
+const SAMPLED_ELEMENTS = 256;
+const DATA_FLAGS = ['data', 'columns', 'asChat', 'chatTemplate', 'trainOn', 'maxLength'] as const;
+/** These decide which tensors a checkpoint holds. */
+const FIXED_FLAGS = ['precision', 'quantize', 'optimizer', 'loraRank', 'loraTargets', 'trainModules'];
+
+/** A sample is enough: a checkpoint replaces trained weights, and has a checksum of every frozen one. */
+function sampleHash(weights: Weights): string {
+  const hash = createHash('sha256');
+  for (const [name, { shape, dtype }] of [...weights.tensors].sort(([a], [b]) => (a < b ? -1 : 1))) {
+    if (!isKnownDType(dtype) || !isFloat(dtype)) continue;
+    using sample = zeros([Math.min(SAMPLED_ELEMENTS, sizeOf(shape))]);
+    weights.readInto(name, Math.floor((sizeOf(shape) - sample.size) / 2), sample);
+    hash.update(`${name} ${shape}`).update(bytesOf(sample.read()));
+  }
+  return hash.digest('hex');
+}
+
+export function modelIdentity(decoder: PretrainedDecoder, name: string, hasWeights: boolean): Identity['model'] {
+  using weights = hasWeights ? Weights.open(decoder.folder) : undefined;
+  const { transformers_version: _, ...fields } = decoder.rawConfig;
+  const sorted = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));
+  const config = createHash('sha256').update(JSON.stringify(sorted)).digest('hex');
+  return { name, config, weights: weights ? sampleHash(weights) : null };
+}
+
+function dataIdentity(examples: Examples, settings: TrainSettings): Identity['data'] {
+  const hash = createHash('sha256');
+  let total = 0;
+  for (let index = 0; index < examples.length; index++) {
+    const { tokens, labels } = examples.get(index);
+    hash.update(Int32Array.of(tokens.length)).update(tokens).update(labels);
+    total += tokens.length;
+  }
+  const flags = Object.fromEntries(DATA_FLAGS.map((name) => [name, settings[name] ?? null]));
+  return { examples: examples.length, tokens: total, hash: hash.digest('hex'), flags };
+}
+
+function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Identity['flags'] {
+  const { precision, quantize, loraRank, loraAlpha, warmupSteps, warmupRatio, routerAuxLoss } = settings;
+  const { eps, betas, momentum } = algorithmOf(settings, 0).options as Record<string, unknown>;
+  const names = Object.keys(TRAINING_OPTIONS) as (keyof typeof TRAINING_OPTIONS)[];
+  const { steps: _, epochs: __, ...given } = Object.fromEntries(names.map((name) => [name, settings[name]]));
+  const filled = {
+    ...{ precision, quantize, ...given, eps, betas, momentum },
+    lr: peakRate(settings),
+    batchSize: batchSizeOf(settings),
+    loraAlpha: loraAlpha ?? (loraRank && 2 * loraRank),
+    warmupSteps: warmupSteps ?? (warmupRatio === undefined ? 0 : undefined),
+    routerAuxLoss: routerAuxLoss ?? decoder.config.routerAuxLoss,
+  };
+  return Object.fromEntries(Object.entries(filled).map(([name, value]) => [name, value ?? null]));
+}
+
+export function identityOf(settings: TrainSettings, decoder: PretrainedDecoder, examples: Examples): Identity {
+  using adapter =
+    settings.adapter === undefined ? undefined : Weights.openFile(join(settings.adapter, ADAPTER_WEIGHTS));
+  return {
+    flags: resultFlags(settings, decoder),
+    data: dataIdentity(examples, settings),
+    model: modelIdentity(decoder, settings.model, !settings.fromScratch),
+    adapter: adapter ? sampleHash(adapter) : null,
+  };
+}
+
+function shown(value: unknown): string {
+  if (value === null || value === undefined) return 'not set';
+  if (typeof value === 'boolean') return value ? 'on' : 'off';
+  return typeof value === 'object' && !Array.isArray(value) ? JSON.stringify(value) : String(value);
+}
+
+const changedFlags = (before: Identity['flags'], now: Identity['flags']): string[] =>
+  Object.keys(before).filter((name) => shown(before[name]) !== shown(now[name]));
+
+function describeChange(name: string, before: Identity['flags'], now: Identity['flags']): string {
+  if (name === 'shuffle') return `--no-shuffle was ${shown(!before[name])}, and is ${shown(!now[name])}`;
+  return `${flagOf(name)} was ${shown(before[name])}, and is ${shown(now[name])}`;
+}
+
+export function modelDifference(before: Identity['model'], now: Identity['model']): string | undefined {
+  const part = (['config', 'weights'] as const).find((name) => before[name] !== now[name]);
+  return part && `the base model ${now.name} differs in its ${part} from ${before.name} as the run found it`;
+}
+
+function dataDifference(before: Identity['data'], now: Identity['data']): string | undefined {
+  if (before.hash === now.hash) return undefined;
+  const [was, is] = [before, now].map(
+    (data) => `${counted(data.examples, 'example')} of ${counted(data.tokens, 'token')}`,
+  );
+  const causes = changedFlags(before.flags, now.flags).map((name) => describeChange(name, before.flags, now.flags));
+  const sizes = was === is ? 'it has other tokens or another order' : `it had ${was}, and has ${is}`;
+  return `the data differs (${[sizes, ...causes].join('; ')})`;
+}
+
+/** Every way in which a resume would not continue the same run. It throws if no resume could bridge one. */
+export function differences(before: Identity, now: Identity): string[] {
+  const flags = changedFlags(before.flags, now.flags);
+  const fixed = flags.find((name) => FIXED_FLAGS.includes(name));
+  if (fixed) {
+    const fix = 'give it as before, or export the checkpoint and start a new run from that';
+    const change = describeChange(fixed, before.flags, now.flags);
+    throw new ShardlineError('input', `cannot resume: ${change}. It cannot change within a run; ${fix}`);
+  }
+  return [
+    modelDifference(before.model, now.model),
+    before.adapter === now.adapter ? undefined : 'the --adapter is not the one that the run started from',
+    dataDifference(before.data, now.data),
+    ...flags.map((name) => describeChange(name, before.flags, now.flags)),
+  ].filter((difference) => difference !== undefined);
+}

@@ -1,0 +1,78 @@
+import type { Batches } from '../data/index.js';
+import { ShardlineError } from '../native/index.js';
+import type { CheckpointState } from './checkpoint-state.js';
+import type { StepMetrics } from './events.js';
+import type { Moment, Saver } from './saver.js';
+import type { StepRunner } from './step-runner.js';
+import { remainingWaves } from './waves.js';
+
+const MAX_SKIPPED_IN_A_ROW = 5;
+
+type Run = Pick<CheckpointState, 'identity' | 'options' | 'modelFolder' | 'steps'>;
+
+/** Takes a run from its data position to its last step. */
+export class TrainingLoop {
+  #position: number;
+  #skippedInARow: number;
+
+  constructor(
+    readonly runner: StepRunner,
+    readonly batches: Batches,
+    readonly saver: Saver,
+    readonly described: Run,
+    resumed: CheckpointState | undefined,
+  ) {
+    this.#position = resumed?.position ?? 0;
+    this.#skippedInARow = resumed?.skippedInARow ?? 0;
+  }
+
+  /** The examples that all ranks have used. */
+  get position(): number {
+    return this.#position;
+  }
+
+  async run(): Promise<void> {
+    const { runner, batches, saver } = this;
+    const { examples, mesh, settings } = runner;
+    while (runner.step < this.described.steps) {
+      const { step, used } = batches.locate(this.#position);
+      const waves = remainingWaves(batches.batch(step), used, examples, mesh.data.size, settings.microBatchTokens);
+      for (const wave of waves) {
+        runner.runWave(wave);
+        this.#position += wave.flat().length;
+        if (wave === waves.at(-1)) await this.#finishStep();
+        await saver.atBoundary(this.moment());
+      }
+    }
+  }
+
+  moment(): Moment {
+    const { model, optimizer, schedule, window, step } = this.runner;
+    const progress = { step, position: this.#position, skippedInARow: this.#skippedInARow };
+    const state = (): CheckpointState => ({ ...this.described, ...progress, stepSoFar: this.runner.stepSoFar() });
+    return {
+      step,
+      microbatches: window.microbatches,
+      training: () => ({ model, optimizer, schedule, window, state: state() }),
+    };
+  }
+
+  async #finishStep(): Promise<void> {
+    const metrics = this.runner.finishStep();
+    this.saver.folder.appendMetrics(metrics);
+    this.saver.report({ type: 'step', metrics, steps: this.described.steps });
+    this.#watch(metrics);
+    if (this.#skippedInARow < MAX_SKIPPED_IN_A_ROW) return;
+    await this.saver.settle();
+    const fix = 'lower --lr or add --warmup-steps, and check that the starting weights are finite';
+    throw new ShardlineError('state', `the gradient was not finite in ${MAX_SKIPPED_IN_A_ROW} steps in a row; ${fix}`);
+  }
+
+  /** Warns of a step that updated nothing. */
+  #watch({ step, tokens, skipped }: StepMetrics): void {
+    const warn = (message: string): void => this.saver.report({ type: 'warning', message });
+    if (tokens === 0) warn(`step ${step} has no targets, so it updates nothing`);
+    else this.#skippedInARow = skipped ? this.#skippedInARow + 1 : 0;
+    if (skipped) warn(`step ${step} was skipped, because its gradient is not finite`);
+  }
+}

@@ -1,0 +1,117 @@
+// Finds where a run goes on, and checks that it is the same run.
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import { ShardlineError } from '../native/index.js';
+import type { Accumulator } from '../optim/accumulator.js';
+import type { Optimizer } from '../optim/index.js';
+import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
+import { restore } from '../records/restore.js';
+import { resultName } from './adapters.js';
+import { type CheckpointState, checkpointState, type Identity } from './checkpoint-state.js';
+import type { Reporter } from './events.js';
+import { differences } from './identity.js';
+import { makeOptimizer } from './optimization.js';
+import { badOption, type TrainSettings } from './options.js';
+import type { RunFolder } from './run-folder.js';
+import { counted } from './session.js';
+
+/** The run that the user has asked for now. */
+export interface Request {
+  readonly settings: TrainSettings;
+  readonly identity: Identity;
+  readonly folder: RunFolder;
+  readonly report: Reporter;
+  /** The run's length, if it goes on from `state`. */
+  stepsFrom(state?: Pick<CheckpointState, 'step' | 'position'>): number;
+}
+
+export interface Resumed {
+  readonly path: string;
+  readonly state: CheckpointState;
+  readonly optimizer: Optimizer;
+  readonly window: Accumulator | undefined;
+}
+
+/** Refuses differences unless they are meant. */
+function checkMeant(changes: readonly string[], { allowChanges, out }: TrainSettings): void {
+  if (changes.length === 0 || allowChanges) return;
+  const fix = 'Give the flags and files that the run had, or add --allow-changes if this is meant';
+  throw badOption(`cannot resume ${out}: ${changes.join('; ')}. ${fix}`);
+}
+
+const shortening = (before: number, now: number): string[] =>
+  now < before ? [`the run had ${counted(before, 'step')}, and would have ${now}`] : [];
+
+/** Whether the folder holds this very run, finished. */
+export function isFinished(request: Request, checkpoints: readonly string[]): boolean {
+  const { settings, identity, folder } = request;
+  const finished = folder.finishedRun();
+  if (!finished) return false;
+  const changes = differences(finished.identity, identity);
+  checkMeant(changes, settings);
+  const hasResult = folder.onFirstRank('result', () => existsSync(join(folder.path, resultName(settings))));
+  const steps = request.stepsFrom({ step: finished.steps, position: finished.position });
+  if (hasResult && changes.length === 0 && steps === finished.steps) return true;
+  if (checkpoints.length > 0) return false;
+  const fix = `start a new run with another --out, from the ${resultName(settings)} that it made`;
+  throw badOption(`the run in ${folder.path} is finished, and has no checkpoint to go on from; ${fix}`);
+}
+
+function changesSince(state: CheckpointState, request: Request): string[] {
+  const changes = differences(state.identity, request.identity);
+  const steps = request.stepsFrom(state);
+  checkMeant(changes, request.settings);
+  if (steps < state.step) {
+    throw badOption(
+      `cannot resume for ${counted(steps, 'step')}, since ${state.step} are done; raise --steps or --epochs`,
+    );
+  }
+  checkMeant(shortening(state.steps, steps), request.settings);
+  return [...changes, ...shortening(state.steps, steps)];
+}
+
+async function restoreOne(path: string, model: ShardedDecoder, request: Request): Promise<Resumed> {
+  const { settings, folder, report } = request;
+  let changes: string[] = [];
+  const { state, optimizer, window } = await restore(path, {
+    group: folder.group,
+    state: (stored) => {
+      const typed = checkpointState(path, stored);
+      changes = changesSince(typed, request);
+      return typed;
+    },
+    model: () => model,
+    optimizer: () => makeOptimizer(model.parameters(), settings, folder.group),
+    acceptChanged: settings.allowChanges ? ['optimizer', 'base'] : [],
+  });
+  for (const change of changes) report({ type: 'warning', message: `resuming although ${change}` });
+  return { path, state, optimizer, window };
+}
+
+/** Loads the newest checkpoint that is whole. */
+export async function resumeFrom(
+  checkpoints: readonly string[],
+  model: ShardedDecoder,
+  request: Request,
+): Promise<Resumed> {
+  const { folder, report } = request;
+  const damage = new Map<string, string>();
+  for (const path of checkpoints) {
+    let resumed: Resumed;
+    try {
+      resumed = await restoreOne(path, model, request);
+    } catch (error) {
+      if (!(error instanceof ShardlineError && error.code === 'format')) throw error;
+      damage.set(path, error.message);
+      continue;
+    }
+    for (const [damaged, problem] of damage) {
+      const aside = folder.onFirstRank('set aside', () => folder.checkpoints.setAside(damaged));
+      report({ type: 'warning', message: `passing over a damaged checkpoint, which is now ${aside}: ${problem}` });
+    }
+    return resumed;
+  }
+  const fix = 'Restore one from a copy, or start over with another --out';
+  const problems = [...damage.values()].join('; ');
+  throw new ShardlineError('format', `no checkpoint in ${folder.checkpoints.path} is whole: ${problems}. ${fix}`);
+}

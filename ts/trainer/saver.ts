@@ -1,0 +1,100 @@
+import { setImmediate } from 'node:timers/promises';
+import { exchangeJson } from '../distributed/exchange-json.js';
+import { capture, captureAsync, type PendingRecord } from '../records/capture.js';
+import type { CaptureOptions, Training } from '../records/contents.js';
+import { usesAdapter } from './adapters.js';
+import type { CheckpointState } from './checkpoint-state.js';
+import type { Reporter } from './events.js';
+import type { TrainSettings } from './options.js';
+import type { RunFolder } from './run-folder.js';
+import { Interrupted, type SignalWatch } from './signals.js';
+
+/** A moment between two waves. `training` is collective. */
+export interface Moment {
+  readonly step: number;
+  readonly microbatches: number;
+  training(): Training<CheckpointState>;
+}
+
+/** Decides when a run saves and stops. All ranks call it at the same points, and reach the same decisions. */
+export class Saver implements Disposable {
+  readonly #options: CaptureOptions;
+  #pending: PendingRecord | undefined;
+  /** The path of the latest checkpoint that was begun. */
+  #latest: string | undefined;
+  #savedAt = performance.now();
+
+  constructor(
+    readonly folder: RunFolder,
+    readonly settings: TrainSettings,
+    readonly signals: SignalWatch,
+    readonly report: Reporter,
+    resumedFrom: string | undefined,
+  ) {
+    this.#options = { group: folder.group, frozen: usesAdapter(settings) ? 'fingerprint' : 'store' };
+    this.#latest = resumedFrom;
+  }
+
+  /** Called after each wave, and after the step if the wave was its last. Throws `Interrupted` once it has saved. */
+  async atBoundary(moment: Moment): Promise<void> {
+    const { saveEvery, saveMinutes } = this.settings;
+    const { group } = this.folder;
+    // Signals are read in the loop's poll phase, which only the second turn is sure to pass.
+    await setImmediate();
+    await setImmediate();
+    const { save, stop } = this.signals.take();
+    const isTime = group.rank === 0 && performance.now() - this.#savedAt >= saveMinutes * 60_000;
+    const votes = exchangeJson(group, 'whether to save', { save: save || isTime, stop });
+    const status = votes.find((vote) => vote.stop !== undefined)?.stop;
+    if (status !== undefined) {
+      await this.saveNow(moment);
+      const sequel = this.settings.checkpoints
+        ? 'add --resume to the same command to go on'
+        : 'no checkpoint was saved';
+      this.report({ type: 'note', message: `stopped; ${sequel}` });
+      throw new Interrupted(status);
+    }
+    if (this.#pending?.tryCommit()) this.#committed(this.#pending.folder);
+    const isDue = saveEvery !== undefined && moment.microbatches === 0 && moment.step % saveEvery === 0;
+    if (!isDue && !votes.some((vote) => vote.save)) return;
+    const path = await this.#prepare(moment);
+    if (path) this.#pending = captureAsync(path, moment.training(), this.#options);
+  }
+
+  /** Returns once this moment's checkpoint is committed. */
+  async saveNow(moment: Moment): Promise<void> {
+    const path = await this.#prepare(moment);
+    if (!path) return;
+    capture(path, moment.training(), this.#options);
+    this.#committed(path);
+  }
+
+  /** Gives up a checkpoint that is still being written. */
+  [Symbol.dispose](): void {
+    this.#pending?.dispose();
+  }
+
+  /** Commits the checkpoint that is being written, if there is one. */
+  async settle(): Promise<void> {
+    if (!this.#pending) return;
+    await this.#pending.commit();
+    this.#committed(this.#pending.folder);
+  }
+
+  /** The path for this moment's checkpoint, if it needs one. */
+  async #prepare({ step, microbatches }: Moment): Promise<string | undefined> {
+    await this.settle();
+    const path = this.folder.checkpoints.pathFor(step, microbatches);
+    if (!this.settings.checkpoints || path === this.#latest) return undefined;
+    this.folder.syncMetrics();
+    this.#latest = path;
+    this.#savedAt = performance.now();
+    return path;
+  }
+
+  #committed(path: string): void {
+    this.#pending = undefined;
+    this.report({ type: 'checkpoint', path });
+    this.folder.onFirstRank('prune', () => this.folder.checkpoints.prune(this.settings.keep));
+  }
+}
