@@ -17,6 +17,7 @@ function* problemsIn(path) {
   if (level < 0) yield 'its folder is not in the order';
   for (const [, target] of readFileSync(path, 'utf8').matchAll(/(?:from|import)\s*\(?\s*'([^']+)'/g)) {
     if (target.startsWith('.') && levelOf(join(dirname(path), target)) > level) yield `imports ${target} from below`;
+    if (target === 'shardline') yield 'imports the whole package';
     if (target === '#binding' && level !== 0) yield 'only native/ may load the addon';
   }
 }
