@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { writeFileSync } from 'node:fs';
+import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import test from 'ava';
@@ -21,12 +21,16 @@ async function writeTinyModel(folder) {
   return model;
 }
 
+function lossesOf(example, ...args) {
+  const script = inProject(`build/examples/${example}.js`);
+  const printed = execFileSync(process.execPath, [script, ...args], { encoding: 'utf8' });
+  return [...printed.matchAll(/^step \d+: loss (.*)$/gm)].map(([, loss]) => Number(loss));
+}
+
 test('the example trainer on 3 ranks has the losses and the result of `train` on one', async (t) => {
   const folder = scratchFolder(t);
   const [model, out, run] = [await writeTinyModel(folder), join(folder, 'out'), join(folder, 'run')];
-  const script = inProject('build/examples/train.js');
-  const printed = execFileSync(process.execPath, [script, model, data, out, '3'], { encoding: 'utf8' });
-  const losses = [...printed.matchAll(/^step \d+: loss (.*)$/gm)].map(([, loss]) => Number(loss));
+  const losses = lossesOf('train', model, data, out, '3');
 
   const expected = [];
   const onEvent = (event) => event.type === 'step' && expected.push(event.metrics.loss);
@@ -38,4 +42,23 @@ test('the example trainer on 3 ranks has the losses and the result of `train` on
   const after = await lossOf(out);
   assertClose(t, [after], [await lossOf(join(run, 'model'))]);
   t.true(after < (await lossOf(model)) - 1e-3);
+});
+
+test('the weighted objective has the same losses on 1 and 3 ranks', async (t) => {
+  const model = await writeTinyModel(scratchFolder(t));
+  const [alone, sharded] = ['1', '3'].map((ranks) => lossesOf('weighted-objective', model, data, ranks));
+  t.is(alone.length, 4);
+  assertClose(t, sharded, alone, 'losses', 1e-5);
+});
+
+test('preference tuning starts at ln 2, is the same on 1 and 3 ranks, and comes to prefer the chosen answers', async (t) => {
+  const folder = scratchFolder(t);
+  const [model, rejected, out] = [await writeTinyModel(folder), join(folder, 'rejected.jsonl'), join(folder, 'out')];
+  writeFileSync(rejected, readFileSync(data, 'utf8').replaceAll('Arr!', 'Well').replaceAll('matey', 'buddy'));
+  const [alone, sharded] = ['1', '3'].map((ranks) => lossesOf('dpo', model, data, rejected, out, ranks));
+  assertClose(t, [alone[0]], [Math.LN2], 'the first loss', 1e-5);
+  assertClose(t, sharded, alone, 'losses', 1e-4);
+  const marginOf = async (one) =>
+    (await evaluate({ model: one, data: rejected })).loss - (await evaluate({ model: one, data })).loss;
+  t.true((await marginOf(out)) > (await marginOf(model)) + 1e-3);
 });

@@ -64,7 +64,11 @@ async function download(model: string, revision: string, weights: boolean, { onP
     const totalBytes = remote.reduce((sum, { size }) => sum + size, 0);
     let before = 0;
     for (const file of remote) {
-      const report = (bytes: number) => onProgress?.({ file: file.name, bytes: before + bytes, totalBytes });
+      let reported: number | undefined;
+      const report = (bytes: number): void => {
+        if (bytes !== reported) onProgress?.({ file: file.name, bytes: before + bytes, totalBytes });
+        reported = bytes;
+      };
       await downloadBlob(client, file, cache.blob(file.etag), report);
       cache.link(commit, file.name, file.etag);
       report(file.size);
