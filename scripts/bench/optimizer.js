@@ -1,11 +1,8 @@
 // Times an AdamW step on the SmolLM2-135M shape, beside this machine's memory bandwidth and PyTorch's fused step.
-// Usage: node scripts/bench/optimizer.js [--threads N] [--python PATH_TO_A_PYTHON_WITH_TORCH]
 import { execFileSync } from 'node:child_process';
-import { availableParallelism } from 'node:os';
-import { fileURLToPath } from 'node:url';
-import { parseArgs } from 'node:util';
 import { adamw, Gradients, nn, Optimizer, scope, setThreads, Tensor } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
+import { beside, printTable } from './measure.js';
 
 const REPEATS = 12;
 const [HIDDEN, KEYS, INNER, VOCABULARY, LAYERS] = [576, 192, 1536, 49152, 30];
@@ -45,29 +42,22 @@ function timeStep(dtype) {
   return seconds;
 }
 
-const options = { threads: { type: 'string', default: `${availableParallelism()}` }, python: { type: 'string' } };
-const { threads, python } = parseArgs({ options }).values;
-setThreads(Number(threads));
-
-// Bytes per element: the norm reads 4; the update reads 16, and writes 12 and any half weight.
-const rows = [
-  ['Shardline, f32, with clipping', scope(() => timeStep('f32')), 32],
-  ['Shardline, bf16 and master, with clipping', scope(() => timeStep('bf16')), 34],
-];
-let peak = scope(bandwidth);
-if (python) {
-  const script = fileURLToPath(new URL('optimizer.py', import.meta.url));
-  const input = JSON.stringify({ sizes: SIZES, threads: Number(threads), repeats: REPEATS });
-  const peer = JSON.parse(execFileSync(python, [script], { input, encoding: 'utf8' }));
-  rows.push(
+export function benchOptimizer({ python, cores: threads }) {
+  setThreads(threads);
+  const [f32, bf16, ownBandwidth] = [scope(() => timeStep('f32')), scope(() => timeStep('bf16')), scope(bandwidth)];
+  const input = JSON.stringify({ sizes: SIZES, threads, repeats: REPEATS });
+  const peer = JSON.parse(execFileSync(python, [beside('optimizer.py')], { input, encoding: 'utf8' }));
+  const peak = Math.max(ownBandwidth, peer.bandwidth);
+  // Bytes per element: the norm reads 4; the update reads 16, and writes 12 and any half weight.
+  const rows = [
+    ['Shardline, f32, with clipping', f32, 32],
+    ['Shardline, bf16 and master, with clipping', bf16, 34],
     ['PyTorch fused, f32, no clipping', peer.step, 28],
     ['PyTorch fused, f32, with clipping', peer.clipped, 40],
-  );
-  peak = Math.max(peak, peer.bandwidth);
-}
-
-console.log(`${ELEMENTS} elements, ${threads} threads, memory bandwidth ${(peak / 1e9).toFixed(1)} GB/s`);
-for (const [name, seconds, bytes] of rows) {
-  const share = Math.round((100 * bytes * ELEMENTS) / seconds / peak);
-  console.log(`${name.padEnd(44)}${(seconds * 1000).toFixed(1).padStart(8)} ms${`${share}`.padStart(6)}% of bandwidth`);
+  ].map(([name, seconds, bytes]) => [
+    name,
+    (seconds * 1000).toFixed(1),
+    `${Math.round((100 * bytes * ELEMENTS) / seconds / peak)}%`,
+  ]);
+  printTable(`AdamW step on ${threads} threads`, [['', 'ms', `of ${(peak / 1e9).toFixed(1)} GB/s`], ...rows]);
 }

@@ -1,0 +1,33 @@
+// The SmolLM2-135M shape, with random weights and tokens, so that no benchmark needs the Hub.
+import { mkdirSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { loadDecoder, saveDecoder } from '../../dist/index.js';
+
+const CONFIG = {
+  model_type: 'llama',
+  vocab_size: 49152,
+  hidden_size: 576,
+  intermediate_size: 1536,
+  num_hidden_layers: 30,
+  num_attention_heads: 9,
+  num_key_value_heads: 3,
+  max_position_embeddings: 8192,
+  rms_norm_eps: 1e-5,
+  rope_theta: 100000,
+  tie_word_embeddings: true,
+};
+
+export async function writeModel(folder) {
+  mkdirSync(folder);
+  writeFileSync(join(folder, 'config.json'), JSON.stringify(CONFIG));
+  saveDecoder(await loadDecoder(folder, { fromScratch: true }), folder, { dtype: 'bf16' });
+  return folder;
+}
+
+/** Rows of one length in which every token is a target, so that the peer neither pads nor projects rows in vain. */
+export function writeRows(path, rows, length) {
+  const token = (index) => (Math.imul(index + 1, 0x9e3779b1) >>> 0) % CONFIG.vocab_size;
+  const row = (first) => JSON.stringify({ input_ids: Array.from({ length }, (_, at) => token(first * length + at)) });
+  writeFileSync(path, Array.from({ length: rows }, (_, first) => `${row(first)}\n`).join(''));
+  return path;
+}
