@@ -12,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use memmap2::MmapMut;
 use shardline_core::{Error, Result, Tensor, ensure, error};
 
 use crate::checksums::{BLOCK_BYTES, CHUNK_BYTES};
@@ -19,7 +20,7 @@ use crate::checksums::{BLOCK_BYTES, CHUNK_BYTES};
 /// Data that are still to be written. A tensor's elements are all in one run or another.
 enum Run {
     Live(Tensor),
-    Copied { bytes: Vec<u8>, taken: usize },
+    Copied { bytes: MmapMut, taken: usize },
 }
 
 #[derive(Default)]
@@ -63,9 +64,7 @@ impl State {
     fn copy_live_runs(&mut self) -> Result<()> {
         for run in &mut self.runs {
             let Run::Live(tensor) = run else { continue };
-            let mut bytes = Vec::new();
-            bytes.try_reserve_exact(tensor.bytes()).map_err(|_| error!(OutOfMemory, "no memory for a snapshot"))?;
-            bytes.resize(tensor.bytes(), 0);
+            let mut bytes = crate::system::fresh_memory(tensor.bytes())?;
             tensor.read_bytes(&mut bytes)?;
             *run = Run::Copied { bytes, taken: 0 };
         }

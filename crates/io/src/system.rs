@@ -1,8 +1,9 @@
-//! File calls that differ between systems.
+//! File and memory calls that differ between systems.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::path::Path;
 
+use memmap2::MmapMut;
 use shardline_core::{Result, error};
 
 /// Has the disk start on what is written so far, so that the final sync has little left to wait for.
@@ -14,6 +15,14 @@ pub fn start_flushing(file: &File) {
     }
     #[cfg(not(target_os = "linux"))]
     let _ = file;
+}
+
+/// Memory that goes back to the system when it is dropped. Huge pages spare most of the faults of its first use.
+pub fn fresh_memory(bytes: usize) -> Result<MmapMut> {
+    let memory = MmapMut::map_anon(bytes).map_err(|cause| error!(OutOfMemory, "no memory for a snapshot: {cause}"))?;
+    #[cfg(target_os = "linux")]
+    let _ = [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite].map(|advice| memory.advise(advice));
+    Ok(memory)
 }
 
 pub enum Lock {

@@ -7,7 +7,7 @@ use shardline_core::{DType, Tensor};
 
 use super::transpose::Transpose;
 use crate::buffer::read;
-use crate::simd::{MAX_LANES, Vector};
+use crate::simd::{MAX_LANES, Vector, prefetch};
 
 #[derive(Clone, Copy)]
 pub enum Values<'a> {
@@ -115,22 +115,6 @@ impl Stored for f16 {
     fn load<V: Vector>(source: &[Self]) -> V {
         V::load_f16(source)
     }
-}
-
-/// Asks for a cache line. Any address is allowed.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
 }
 
 /// A matrix as memory holds it: `count` runs of `length` neighbouring elements, all of them in bounds.

@@ -6,9 +6,10 @@
 
 use std::marker::PhantomData;
 
-use super::matrix::{Lines, Matrix, Values, prefetch};
+use super::matrix::{Lines, Matrix, Values};
 use super::pack::Layout;
 use crate::Isa;
+use crate::simd::prefetch;
 use crate::simd::{Vector, dispatch};
 
 pub const TILE_ROWS: usize = 6;

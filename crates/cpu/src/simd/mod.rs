@@ -109,3 +109,19 @@ fn register_of<T: bytemuck::Pod, R: bytemuck::Pod>(source: &[T]) -> R {
 fn store_register<T: bytemuck::Pod, R: bytemuck::Pod>(register: R, target: &mut [T]) {
     bytemuck::cast_slice_mut(target)[..size_of::<R>()].copy_from_slice(bytemuck::bytes_of(&register));
 }
+
+/// Asks for a cache line. Any address is allowed.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

@@ -12,7 +12,7 @@ use shardline_core::{DType, Result, Tensor};
 
 use crate::Cpu;
 use crate::buffer::{Output, read};
-use crate::simd::dispatch;
+use crate::simd::{dispatch, prefetch};
 use denormals::Flushing;
 
 /// Elements per task: long enough for the hardware's prefetch to settle.
@@ -49,12 +49,16 @@ impl Blocks {
 #[inline(always)]
 fn squared_sum<T: Pod + Into<f64>>(values: &[T]) -> f64 {
     const SUMS: usize = 32;
+    const AHEAD: usize = 1024;
     let mut sums = [0.0; SUMS];
     let (body, rest) = values.as_chunks::<SUMS>();
     let mut padded = [T::zeroed(); SUMS];
     padded[..rest.len()].copy_from_slice(rest);
     for chunks in [body, &[padded]] {
         for chunk in chunks {
+            for line in [0, SUMS / 2] {
+                prefetch(chunk.as_ptr().wrapping_add(AHEAD + line));
+            }
             for lane in 0..SUMS {
                 let value: f64 = chunk[lane].into();
                 sums[lane] += value * value;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use shardline_core::ops::update::formula::{Adam, Adan, Average, Formula, RmsProp, Sgd};
 
 use crate::Isa;
-use crate::simd::{Vector, dispatch};
+use crate::simd::{Vector, dispatch, prefetch};
 
 /// The most state slots that a formula has.
 pub const MAX_SLOTS: usize = 4;
@@ -28,16 +28,32 @@ pub fn run(isa: Isa, formula: &Formula, tile: Tile) {
     }
 }
 
+/// How far ahead each stream is fetched, in elements. The hardware's own prefetch stops at every page.
+const AHEAD: usize = 256;
+
 #[inline(always)]
 fn sweep<V: Vector>(rule: impl Rule, Tile { weights, slots, gradients, factor, bound }: Tile) {
-    let mut state = Lanes { slots, range: 0..0 };
-    for start in (0..weights.len()).step_by(V::LANES) {
-        let range = start..weights.len().min(start + V::LANES);
-        let scaled = V::load_partial(&gradients[range.clone()], 0.0) * V::splat(factor);
-        let gradient = V::splat(-bound).max(V::splat(bound).min(scaled));
-        let weights = &mut weights[range.clone()];
-        state.range = range;
-        rule.apply(V::load_partial(weights, 0.0), gradient, &mut state).store_partial(weights);
+    let [a, b, c, d] = slots;
+    let (whole, length) = (weights.len() - weights.len() % V::LANES, weights.len());
+    // A macro, so that the compiler sees a constant length for whole vectors and drops their checks.
+    macro_rules! update {
+        ($start:expr, $count:expr) => {
+            let range = $start..$start + $count;
+            let scaled = V::load_partial(&gradients[range.clone()], 0.0) * V::splat(factor);
+            let gradient = V::splat(-bound).max(V::splat(bound).min(scaled));
+            let weights = &mut weights[range.clone()];
+            let mut state = Lanes { slots: [&mut *a, &mut *b, &mut *c, &mut *d], range };
+            rule.apply(V::load_partial(weights, 0.0), gradient, &mut state).store_partial(weights);
+        };
+    }
+    for start in (0..whole).step_by(V::LANES) {
+        for stream in [gradients, &*weights, &*a, &*b] {
+            prefetch(stream.as_ptr().wrapping_add(start + AHEAD));
+        }
+        update!(start, V::LANES);
+    }
+    if whole < length {
+        update!(whole, length - whole);
     }
 }
 
