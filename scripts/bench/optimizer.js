@@ -42,18 +42,23 @@ function timeStep(dtype) {
   return seconds;
 }
 
-export function benchOptimizer({ python, cores: threads }) {
-  setThreads(threads);
-  const [f32, bf16, ownBandwidth] = [scope(() => timeStep('f32')), scope(() => timeStep('bf16')), scope(bandwidth)];
+function measureBoth(python, threads) {
+  const own = { f32: scope(() => timeStep('f32')), bf16: scope(() => timeStep('bf16')), own: scope(bandwidth) };
   const input = JSON.stringify({ sizes: SIZES, threads, repeats: REPEATS });
-  const peer = JSON.parse(execFileSync(python, [beside('optimizer.py')], { input, encoding: 'utf8' }));
-  const peak = Math.max(ownBandwidth, peer.bandwidth);
+  return { ...own, ...JSON.parse(execFileSync(python, [beside('optimizer.py')], { input, encoding: 'utf8' })) };
+}
+
+export function benchOptimizer({ python, cores: threads, rounds }) {
+  setThreads(threads);
+  const results = Array.from({ length: rounds }, () => measureBoth(python, threads));
+  const least = (name) => Math.min(...results.map((result) => result[name]));
+  const peak = Math.max(...results.flatMap((result) => [result.own, result.bandwidth]));
   // Bytes per element: the norm reads 4; the update reads 16, and writes 12 and any half weight.
   const rows = [
-    ['Shardline, f32, with clipping', f32, 32],
-    ['Shardline, bf16 and master, with clipping', bf16, 34],
-    ['PyTorch fused, f32, no clipping', peer.step, 28],
-    ['PyTorch fused, f32, with clipping', peer.clipped, 40],
+    ['Shardline, f32, with clipping', least('f32'), 32],
+    ['Shardline, bf16 and master, with clipping', least('bf16'), 34],
+    ['PyTorch fused, f32, no clipping', least('step'), 28],
+    ['PyTorch fused, f32, with clipping', least('clipped'), 40],
   ].map(([name, seconds, bytes]) => [
     name,
     (seconds * 1000).toFixed(1),
