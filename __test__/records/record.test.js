@@ -158,6 +158,7 @@ test('a capture that fails or is given up leaves nothing, and replaces nothing',
     message: /state.when is a Date/,
   });
   const givenUp = sl.captureAsync(beside, training);
+  t.throws(() => sl.captureAsync(beside, training), { code: 'state', message: /is being written already/ });
   givenUp.dispose();
   await t.throwsAsync(givenUp.commit(), { code: 'state' });
   t.deepEqual(readdirSync(join(folder, '..')), ['record']);

@@ -168,6 +168,7 @@ test("a user's mistake gets one message with its cause, status 2, and no run fol
     [{ momentum: 0.9 }, /--momentum has no effect with --optimizer adamw/],
     [{ expertParallel: 3 }, /--expert-parallel 3 must divide the number of ranks, which is 2/],
     [{ loraAlpha: 8 }, /--lora-alpha is for training adapters/],
+    [{ loraRank: 2, fromScratch: true }, /an adapter needs a trained base/],
     [{ model: at('absent') }, /absent/],
     [{ data: at('absent.jsonl') }, /absent\.jsonl/],
     [{ data: at('broken.jsonl') }, /broken\.jsonl\D+11/],

@@ -1,4 +1,4 @@
-import { cpSync, readFileSync, rmSync } from 'node:fs';
+import { cpSync, mkdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import ava from 'ava';
 import { exportCheckpoint, Interrupted, train } from '../../dist/index.js';
@@ -89,12 +89,21 @@ test('a finished run is left alone, refused without --resume, and may be lengthe
     message: /holds a run already.*--resume/,
   });
   await t.throwsAsync(train({ ...options, steps: 1 }), { code: 'input', message: /2 are done/ });
+  await t.throwsAsync(train({ ...options, lr: 1, allowChanges: true }), {
+    message: /changes that no step is left for/,
+  });
+  writeFileSync(join(options.out, 'model', 'README.md'), '');
+  await t.throwsAsync(train({ ...options, steps: 3 }), { code: 'input', message: /also holds README.md. Move/ });
+  rmSync(join(options.out, 'model', 'README.md'));
   t.deepEqual(hashesOf(options.out), before);
 
+  writeFileSync(join(options.out, 'run.json'), '');
   await train({ ...options, steps: undefined, epochs: 2 });
   await train({ ...options, steps: 6, out: at('whole') });
   t.deepEqual(outcomeOf(options.out), outcomeOf(at('whole')));
   t.deepEqual(checkpointsOf(options.out), ['step-000002', 'step-000006']);
+  await train({ ...options, steps: 9, checkpoints: false });
+  await t.throwsAsync(train({ ...options, steps: 7 }), { message: /9 are done/ });
 });
 
 test('a finished run without checkpoints cannot be lengthened', async (t) => {
@@ -192,4 +201,35 @@ test('an export names a base model that has moved or changed', async (t) => {
   await t.throwsAsync(exportCheckpoint(options.out, { out, merge: true }), { message: /--merge is for adapters/ });
   await exportCheckpoint(options.out, { out, model: at('moved') });
   t.deepEqual(hashesOf(out), outcomeOf(options.out).files);
+});
+
+test('neither an export nor a resume replaces a model that is not its own', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 1, loraRank: 2 });
+  await train(options);
+  for (const out of [options.model, options.data]) {
+    await t.throwsAsync(exportCheckpoint(options.out, { out, merge: true }), {
+      code: 'input',
+      message: /exists already/,
+    });
+  }
+  await writeModel(at('other', 'model'));
+  mkdirSync(at('other', 'checkpoints'));
+  await t.throwsAsync(train({ ...options, out: at('other'), resume: true }), { message: /has model, which this run/ });
+});
+
+test('a starting adapter whose config has changed is noticed by a resume and by an export', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 1 });
+  await train({ ...options, loraRank: 2, out: at('first') });
+  const [adapter, config] = [at('first', 'adapter'), at('first', 'adapter', 'adapter_config.json')];
+  await train({ ...options, adapter });
+  writeFileSync(config, readFileSync(config, 'utf8').replace('"lora_alpha": 4', '"lora_alpha": 64'));
+  const message = /adapter .*that the run started from/;
+  await t.throwsAsync(train({ ...options, adapter, steps: 2, resume: true }), { message });
+  await t.throwsAsync(exportCheckpoint(options.out, { out: at('merged'), merge: true }), { message });
+});
+
+test('a run that has diverged keeps its older checkpoints', async (t) => {
+  const { options } = await tinyRun(t, { steps: 20, optimizer: 'sgd', lr: 1e38, clipNorm: 0, saveEvery: 1, keep: 1 });
+  await t.throwsAsync(train(options), { message: /not finite in 5 steps/ });
+  t.deepEqual(checkpointsOf(options.out), ['step-000001']);
 });

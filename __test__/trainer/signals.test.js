@@ -79,3 +79,27 @@ test('two runs cannot write one folder, and a killed run leaves no lock in the w
     [1, 2],
   );
 });
+
+test('a run saves on SIGINT although the reader of its messages has gone', async (t) => {
+  const { options } = await tinyRun(t, { ...ENDLESS, ranks: 2, saveEvery: 3 });
+  const { child, ended } = await startTraining(t, options);
+  child.stderr.destroy();
+  const before = metricsOf(options.out).length;
+  await until(() => metricsOf(options.out).length > before + 7 || child.exitCode !== null);
+  child.kill('SIGINT');
+  t.is((await ended).status, 130);
+});
+
+test("after a run, every SIGINT goes to the host's own listener again", async (t) => {
+  const { options } = await tinyRun(t, { steps: 1 });
+  let heard = 0;
+  const listener = () => heard++;
+  process.on('SIGINT', listener);
+  t.teardown(() => process.off('SIGINT', listener));
+  await train(options);
+  for (const count of [1, 2, 3]) {
+    process.kill(process.pid, 'SIGINT');
+    await until(() => heard === count);
+  }
+  t.is(heard, 3);
+});

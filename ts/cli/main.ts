@@ -31,6 +31,8 @@ process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   if (error.code !== 'EPIPE') throw error;
   process.exit(0);
 });
+// Ctrl-C also ends a reader such as `tee`, and the run must live on to save.
+process.stderr.on('error', () => {});
 
 try {
   await program.parseAsync();

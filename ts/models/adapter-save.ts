@@ -23,6 +23,8 @@ export interface SaveAdapterOptions {
   readonly revision?: string;
 }
 
+export const isAdapterFile = (name: string): boolean => name === CONFIG_FILE || name === WEIGHTS_FILE;
+
 interface Entry {
   readonly parameter: Parameter;
   readonly name: string;
@@ -81,7 +83,6 @@ export function saveAdapter(decoder: PretrainedDecoder, folder: string, options:
     ...matrixEntries(targets),
     ...trained.map(([name, parameter]) => ({ parameter, name, shape: parameter.shape })),
   ];
-  const isAdapterFile = (name: string): boolean => name === CONFIG_FILE || name === WEIGHTS_FILE;
   allOrNone(group, 'save adapter: type', () => torchDType(dtype));
   using draft = allOrNone(group, 'save adapter: folder', () =>
     group?.rank ? undefined : new FolderDraft(folder, isAdapterFile),

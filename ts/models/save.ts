@@ -26,7 +26,7 @@ export interface SaveOptions {
 
 const COPIED_FILES = ['generation_config.json', ...TOKENIZER_FILES];
 
-const isModelFile = (name: string): boolean =>
+export const isModelFile = (name: string): boolean =>
   COPIED_FILES.includes(name) || /^(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)$/.test(name);
 
 /** Changes fields of a JSON object. Numbers keep their spelling, since transformers refuses 0 where it wants 0.0. */

@@ -1,3 +1,4 @@
+import { resolve } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import { allOrNone, shareResults } from '../distributed/all-or-none.js';
 import type { Group } from '../distributed/group.js';
@@ -46,6 +47,9 @@ export class PendingRecord implements Disposable {
     this.#contents = planContents(training, options);
     let draft: FolderDraft | undefined;
     const [draftPath = ''] = shareResults(group, 'capture: folder', () => {
+      if ([...uncommitted].some((other) => resolve(other.folder) === resolve(folder))) {
+        throw new ShardlineError('state', `the record ${folder} is being written already; choose a new folder`);
+      }
       if (rank === 0) draft = new FolderDraft(folder, () => false);
       return draft?.path;
     });

@@ -45,7 +45,9 @@ export function checkFrozenBase(pairs: readonly Pair[], group: Group | undefined
   for (const [index, [parameter, stored]] of base.entries()) {
     const byRank = reports.flatMap((holdings) => holdings[index] ?? []);
     if (fingerprintOf(parameter, byRank) === stored.fingerprint) continue;
-    throw misfit(`it was trained on another frozen base, in which ${parameter} has other values`);
+    throw misfit(
+      `it was trained on another frozen base, in which ${parameter} has other values; use the base that it had`,
+    );
   }
 }
 

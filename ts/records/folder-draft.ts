@@ -23,6 +23,14 @@ function flushFolder(path: string): void {
   }
 }
 
+export function checkReplaceable(target: string, replaceable: (name: string) => boolean): void {
+  const other =
+    existsSync(target) && withIoErrors(`write ${target}`, () => readdirSync(target)).find((name) => !replaceable(name));
+  if (!other) return;
+  const fix = 'Move that away, or choose a new folder';
+  throw new ShardlineError('input', `saving would replace ${target}, which also holds ${other}. ${fix}`);
+}
+
 /** A folder that is written under a hidden name beside its target, so that it appears whole or not at all. */
 export class FolderDraft implements Disposable {
   /** Where to write. */
@@ -37,12 +45,8 @@ export class FolderDraft implements Disposable {
     const beside = (suffix: string): string => join(dirname(this.#target), `.${basename(this.#target)}.${suffix}`);
     this.path = beside('partial');
     this.#replaced = beside('replaced');
+    checkReplaceable(target, replaceable);
     this.#writing(() => {
-      const other = existsSync(target) && readdirSync(target).find((name) => !replaceable(name));
-      if (other) {
-        const fix = 'Choose a new or empty folder';
-        throw new ShardlineError('input', `saving would replace ${target}, which also holds ${other}. ${fix}`);
-      }
       rmSync(this.path, { recursive: true, force: true });
       mkdirSync(this.path, { recursive: true });
     });

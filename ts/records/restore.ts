@@ -116,6 +116,9 @@ export async function restore<
   O extends Optimizer | undefined = undefined,
   S extends Schedule | undefined = undefined,
 >(folder: string, options: RestoreOptions<Model, State, O, S>): Promise<Restored<Model, State, O, S>> {
+  if (typeof options?.model !== 'function') {
+    throw new ShardlineError('argument', 'restore: options.model must be a function that builds the model');
+  }
   const { group, acceptChanged = [] } = options;
   using record = allOrNone(group, 'restore: manifest', () => new StoredRecord(folder));
   const { manifest } = record;

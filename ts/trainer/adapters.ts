@@ -5,11 +5,12 @@ import type { Group } from '../distributed/group.js';
 import { addAdapter, mergeAdapter, quantizeBase, selectModules, selectTargets } from '../models/adapter.js';
 import { loadAdapter } from '../models/adapter-load.js';
 import { targetsOf } from '../models/adapter-names.js';
-import { saveAdapter } from '../models/adapter-save.js';
+import { isAdapterFile, saveAdapter } from '../models/adapter-save.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
-import { saveDecoder } from '../models/save.js';
+import { isModelFile, saveDecoder } from '../models/save.js';
 import { ShardlineError } from '../native/index.js';
 import { isFolder } from '../records/files.js';
+import { checkReplaceable } from '../records/folder-draft.js';
 import type { DType } from '../tensor/index.js';
 import { belowOne, described, listOf, oneOf, positive, text, toggle, wholeFrom } from './option-types.js';
 
@@ -50,8 +51,19 @@ export const usesAdapter = ({ adapter, loraRank }: AdapterSettings): boolean => 
 export const resultName = (settings: AdapterSettings): 'adapter' | 'model' =>
   usesAdapter(settings) ? 'adapter' : 'model';
 
+/** Refuses, before any training, a folder that the result could not replace. */
+export function checkResultFolder(settings: AdapterSettings, folder: string): void {
+  checkReplaceable(folder, usesAdapter(settings) ? isAdapterFile : isModelFile);
+}
+
 /** Refuses training flags that would have no effect. */
-export function checkAdapterFlags(settings: AdapterSettings, flagOf: (name: string) => string): void {
+export function checkAdapterFlags(
+  settings: AdapterSettings & { fromScratch: boolean },
+  flagOf: (name: string) => string,
+): void {
+  if (usesAdapter(settings) && settings.fromScratch) {
+    throw badFlags('an adapter needs a trained base, so leave out either --from-scratch or the adapter');
+  }
   if (usesAdapter(settings)) return;
   const idle = SCHEMA.keyof().options.find((name) => (settings[name] ?? false) !== false);
   if (idle) throw badFlags(`${flagOf(idle)} is for training adapters; add --lora-rank N, or --adapter DIR`);

@@ -1,17 +1,18 @@
 // Turns a checkpoint into a Hugging Face model or a PEFT adapter.
+import { existsSync, readdirSync, realpathSync } from 'node:fs';
 import { z } from 'zod';
 import { loadDecoder } from '../models/load.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { assignPaths } from '../nn/module.js';
 import { buffersOf } from '../records/buffers.js';
 import { checkFrozenBase, pairParameters } from '../records/compare.js';
-import { isFolder } from '../records/files.js';
+import { isFolder, withIoErrors } from '../records/files.js';
 import { StoredRecord } from '../records/stored-record.js';
 import { applyAdapterSettings, saveResult, usesAdapter } from './adapters.js';
 import { findCheckpoint } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
-import { modelDifference, modelIdentity } from './identity.js';
+import { adapterIdentity, modelDifference, modelIdentity } from './identity.js';
 import { described, text, toggle } from './option-types.js';
 import { badOption, EXPORT_DTYPE, parseOptions, TRAIN_SCHEMA, type TrainSettings } from './options.js';
 
@@ -25,6 +26,13 @@ export const EXPORT_SCHEMA = z.strictObject({
 
 /** The flags of `shardline export`, in camel case. */
 export type ExportOptions = z.input<typeof EXPORT_SCHEMA>;
+
+function checkNew(out: string): void {
+  const isEmpty = isFolder(out) && withIoErrors(`list ${out}`, () => readdirSync(out)).length === 0;
+  // An empty folder is replaced, which would strand a shell that is in it.
+  if (!existsSync(out) || (isEmpty && realpathSync(out) !== process.cwd())) return;
+  throw badOption(`--out ${out} exists already; give a new folder`);
+}
 
 /** A checkpoint holds no config, tokenizer or frozen weights, so these come from the run's base model. */
 async function openBase(settings: TrainSettings, state: CheckpointState, report: Reporter): Promise<PretrainedDecoder> {
@@ -40,6 +48,9 @@ async function openBase(settings: TrainSettings, state: CheckpointState, report:
   const difference = modelDifference(state.identity.model, modelIdentity(decoder, model, !fromScratch));
   if (difference) throw badOption(`${difference}; give the run's model with --model`);
   applyAdapterSettings(decoder, settings);
+  if (adapterIdentity(settings.adapter) !== state.identity.adapter) {
+    throw badOption(`${settings.adapter} is not the adapter that the run started from; give that one with --adapter`);
+  }
   return decoder;
 }
 
@@ -50,6 +61,7 @@ export async function exportCheckpoint(
   { onEvent: report = () => {} }: { onEvent?: Reporter } = {},
 ): Promise<void> {
   const { out, merge, ...changes } = parseOptions(EXPORT_SCHEMA, options);
+  checkNew(out);
   const path = findCheckpoint(checkpoint);
   using record = new StoredRecord(path);
   const state = checkpointState(path, record.state);

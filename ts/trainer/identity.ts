@@ -2,10 +2,11 @@
 import { createHash } from 'node:crypto';
 import { join } from 'node:path';
 import type { Examples } from '../data/index.js';
-import { WEIGHTS_FILE as ADAPTER_WEIGHTS } from '../models/adapter-config.js';
+import { CONFIG_FILE as ADAPTER_CONFIG, WEIGHTS_FILE as ADAPTER_WEIGHTS } from '../models/adapter-config.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { Weights } from '../models/safetensors.js';
 import { ShardlineError } from '../native/index.js';
+import { readJsonObject } from '../records/files.js';
 import { isKnownDType } from '../records/safetensors-header.js';
 import { zeros } from '../tensor/ops/general.js';
 import { bytesOf, isFloat, sizeOf } from '../tensor/tensor.js';
@@ -31,12 +32,23 @@ function sampleHash(weights: Weights): string {
   return hash.digest('hex');
 }
 
+/** The order of the fields, and the version of what wrote them, make no difference. */
+function configHash(config: Readonly<Record<string, unknown>>): string {
+  const fields = Object.entries(config).filter(([name]) => !['transformers_version', 'peft_version'].includes(name));
+  return createHash('sha256')
+    .update(JSON.stringify(fields.sort(([a], [b]) => (a < b ? -1 : 1))))
+    .digest('hex');
+}
+
 export function modelIdentity(decoder: PretrainedDecoder, name: string, hasWeights: boolean): Identity['model'] {
   using weights = hasWeights ? Weights.open(decoder.folder) : undefined;
-  const { transformers_version: _, ...fields } = decoder.rawConfig;
-  const sorted = Object.entries(fields).sort(([a], [b]) => (a < b ? -1 : 1));
-  const config = createHash('sha256').update(JSON.stringify(sorted)).digest('hex');
-  return { name, config, weights: weights ? sampleHash(weights) : null };
+  return { name, config: configHash(decoder.rawConfig), weights: weights ? sampleHash(weights) : null };
+}
+
+export function adapterIdentity(folder: string | undefined): Identity['adapter'] {
+  if (folder === undefined) return null;
+  using weights = Weights.openFile(join(folder, ADAPTER_WEIGHTS));
+  return `${configHash(readJsonObject(join(folder, ADAPTER_CONFIG)))} ${sampleHash(weights)}`;
 }
 
 function dataIdentity(examples: Examples, settings: TrainSettings): Identity['data'] {
@@ -59,6 +71,8 @@ function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Ident
   const filled = {
     ...{ precision, quantize, ...given, eps, betas, momentum },
     lr: peakRate(settings),
+    loraTargets: settings.loraTargets?.toSorted(),
+    trainModules: settings.trainModules?.toSorted(),
     batchSize: batchSizeOf(settings),
     loraAlpha: loraAlpha ?? (loraRank && 2 * loraRank),
     warmupSteps: warmupSteps ?? (warmupRatio === undefined ? 0 : undefined),
@@ -68,13 +82,11 @@ function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Ident
 }
 
 export function identityOf(settings: TrainSettings, decoder: PretrainedDecoder, examples: Examples): Identity {
-  using adapter =
-    settings.adapter === undefined ? undefined : Weights.openFile(join(settings.adapter, ADAPTER_WEIGHTS));
   return {
     flags: resultFlags(settings, decoder),
     data: dataIdentity(examples, settings),
     model: modelIdentity(decoder, settings.model, !settings.fromScratch),
-    adapter: adapter ? sampleHash(adapter) : null,
+    adapter: adapterIdentity(settings.adapter),
   };
 }
 
@@ -110,7 +122,8 @@ function dataDifference(before: Identity['data'], now: Identity['data']): string
 /** Every way in which a resume would not continue the same run. It throws if no resume could bridge one. */
 export function differences(before: Identity, now: Identity): string[] {
   const flags = changedFlags(before.flags, now.flags);
-  const fixed = flags.find((name) => FIXED_FLAGS.includes(name));
+  const switchesMomentum = !before.flags.momentum !== !now.flags.momentum;
+  const fixed = flags.find((name) => FIXED_FLAGS.includes(name) || (name === 'momentum' && switchesMomentum));
   if (fixed) {
     const fix = 'give it as before, or export the checkpoint and start a new run from that';
     const change = describeChange(fixed, before.flags, now.flags);

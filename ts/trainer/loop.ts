@@ -53,6 +53,7 @@ export class TrainingLoop {
     return {
       step,
       microbatches: window.microbatches,
+      isSuspect: this.#skippedInARow > 0,
       training: () => ({ model, optimizer, schedule, window, state: state() }),
     };
   }
@@ -64,7 +65,8 @@ export class TrainingLoop {
     this.#watch(metrics);
     if (this.#skippedInARow < MAX_SKIPPED_IN_A_ROW) return;
     await this.saver.settle();
-    const fix = 'lower --lr or add --warmup-steps, and check that the starting weights are finite';
+    const fix =
+      'lower --lr or add --warmup-steps, and start from weights that are sound: a new run, or an earlier checkpoint';
     throw new ShardlineError('state', `the gradient was not finite in ${MAX_SKIPPED_IN_A_ROW} steps in a row; ${fix}`);
   }
 

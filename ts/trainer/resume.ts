@@ -39,8 +39,11 @@ function checkMeant(changes: readonly string[], { allowChanges, out }: TrainSett
   throw badOption(`cannot resume ${out}: ${changes.join('; ')}. ${fix}`);
 }
 
-const shortening = (before: number, now: number): string[] =>
-  now < before ? [`the run had ${counted(before, 'step')}, and would have ${now}`] : [];
+function checkNotDone(steps: number, done: number, changes: readonly string[]): void {
+  if (steps > done || (steps === done && changes.length === 0)) return;
+  const problem = steps < done ? `for ${counted(steps, 'step')}` : 'with changes that no step is left for';
+  throw badOption(`cannot resume ${problem}, since ${done} are done; raise --steps or --epochs`);
+}
 
 /** Whether the folder holds this very run, finished. */
 export function isFinished(request: Request, checkpoints: readonly string[]): boolean {
@@ -51,7 +54,8 @@ export function isFinished(request: Request, checkpoints: readonly string[]): bo
   checkMeant(changes, settings);
   const hasResult = folder.onFirstRank('result', () => existsSync(join(folder.path, resultName(settings))));
   const steps = request.stepsFrom({ step: finished.steps, position: finished.position });
-  if (hasResult && changes.length === 0 && steps === finished.steps) return true;
+  checkNotDone(steps, finished.steps, changes);
+  if (hasResult && steps === finished.steps) return true;
   if (checkpoints.length > 0) return false;
   const fix = `start a new run with another --out, from the ${resultName(settings)} that it made`;
   throw badOption(`the run in ${folder.path} is finished, and has no checkpoint to go on from; ${fix}`);
@@ -60,14 +64,14 @@ export function isFinished(request: Request, checkpoints: readonly string[]): bo
 function changesSince(state: CheckpointState, request: Request): string[] {
   const changes = differences(state.identity, request.identity);
   const steps = request.stepsFrom(state);
-  checkMeant(changes, request.settings);
-  if (steps < state.step) {
-    throw badOption(
-      `cannot resume for ${counted(steps, 'step')}, since ${state.step} are done; raise --steps or --epochs`,
-    );
-  }
-  checkMeant(shortening(state.steps, steps), request.settings);
-  return [...changes, ...shortening(state.steps, steps)];
+  const isShorter = steps < state.steps;
+  const all = [
+    ...changes,
+    ...(isShorter ? [`the run had ${counted(state.steps, 'step')}, and would have ${steps}`] : []),
+  ];
+  checkMeant(all, request.settings);
+  checkNotDone(steps, state.step, changes);
+  return all;
 }
 
 async function restoreOne(path: string, model: ShardedDecoder, request: Request): Promise<Resumed> {

@@ -15,7 +15,7 @@ import { z } from 'zod';
 import { shareResults } from '../distributed/all-or-none.js';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import type { Group } from '../distributed/group.js';
-import { type ExternalObject, type NativeLock, native } from '../native/index.js';
+import { type ExternalObject, messageOf, type NativeLock, native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { isFile, readJsonObject, withIoErrors } from '../records/files.js';
 import { CHECKPOINTS_FOLDER, CheckpointFolder } from './checkpoint-folder.js';
@@ -36,14 +36,12 @@ const FINISHED_RUN = z.object({ finished: z.literal(true), steps: z.int(), posit
 /** Refuses a folder whose content this run would overwrite. */
 export function checkUsable({ out, resume }: TrainSettings): void {
   if (existsSync(out) && !statSync(out).isDirectory()) throw badOption(`--out ${out} is a file; give a folder`);
-  const firstOf = (names: string[]): string | undefined => names.find((name) => existsSync(join(out, name)));
-  const [ofRun, result] = [firstOf([RUN_FILE, CHECKPOINTS_FOLDER]), firstOf(RESULTS)];
-  if (ofRun && !resume) {
-    throw badOption(
-      `${out} holds a run already (it has ${ofRun}); add --resume to go on with it, or give another --out`,
-    );
-  }
-  if (result && !ofRun) throw badOption(`${out} has ${result}, which this run would replace; give another --out`);
+  const isRun =
+    existsSync(join(out, RUN_FILE)) || new CheckpointFolder(join(out, CHECKPOINTS_FOLDER)).list().length > 0;
+  if (isRun && !resume)
+    throw badOption(`${out} holds a run already; add --resume to go on with it, or give another --out`);
+  const result = RESULTS.find((name) => existsSync(join(out, name)));
+  if (result && !isRun) throw badOption(`${out} has ${result}, which this run would replace; give another --out`);
 }
 
 /** The length of the lines of a metrics file up to `step`. A kill may have cut the last one short. */
@@ -92,9 +90,15 @@ export class RunFolder implements Disposable {
   /** The run that was finished here, if there is one. */
   finishedRun(): z.output<typeof FINISHED_RUN> | undefined {
     const path = join(this.path, RUN_FILE);
-    return this.onFirstRank('read', () =>
-      isFile(path) ? FINISHED_RUN.safeParse(readJsonObject(path)).data : undefined,
-    );
+    return this.onFirstRank('read', () => {
+      try {
+        return isFile(path) ? FINISHED_RUN.safeParse(readJsonObject(path)).data : undefined;
+      } catch (error) {
+        // A checkpoint says all that a resume needs.
+        if (this.checkpoints.list().length > 0) return undefined;
+        throw badOption(`${messageOf(error)}. There is no checkpoint either, so give another --out`);
+      }
+    });
   }
 
   /** Describes the run, and forgets the steps after `step`, which it will take again. */

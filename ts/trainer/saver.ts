@@ -13,6 +13,8 @@ import { Interrupted, type SignalWatch } from './signals.js';
 export interface Moment {
   readonly step: number;
   readonly microbatches: number;
+  /** The last gradient was not finite, so older checkpoints may be the only good ones. */
+  readonly isSuspect: boolean;
   training(): Training<CheckpointState>;
 }
 
@@ -22,6 +24,7 @@ export class Saver implements Disposable {
   #pending: PendingRecord | undefined;
   /** The path of the latest checkpoint that was begun. */
   #latest: string | undefined;
+  #isLatestSuspect = false;
   #savedAt = performance.now();
 
   constructor(
@@ -44,7 +47,7 @@ export class Saver implements Disposable {
     await setImmediate();
     const { save, stop } = this.signals.take();
     const isTime = group.rank === 0 && performance.now() - this.#savedAt >= saveMinutes * 60_000;
-    const votes = exchangeJson(group, 'whether to save', { save: save || isTime, stop });
+    const votes = exchangeJson(group, 'whether to save', { save: save || (isTime && !moment.isSuspect), stop });
     const status = votes.find((vote) => vote.stop !== undefined)?.stop;
     if (status !== undefined) {
       await this.saveNow(moment);
@@ -56,7 +59,7 @@ export class Saver implements Disposable {
     }
     if (this.#pending?.tryCommit()) this.#committed(this.#pending.folder);
     const isDue = saveEvery !== undefined && moment.microbatches === 0 && moment.step % saveEvery === 0;
-    if (!isDue && !votes.some((vote) => vote.save)) return;
+    if (!(isDue && !moment.isSuspect) && !votes.some((vote) => vote.save)) return;
     const path = await this.#prepare(moment);
     if (path) this.#pending = captureAsync(path, moment.training(), this.#options);
   }
@@ -67,6 +70,11 @@ export class Saver implements Disposable {
     if (!path) return;
     capture(path, moment.training(), this.#options);
     this.#committed(path);
+  }
+
+  prune(): void {
+    if (!this.#isLatestSuspect)
+      this.folder.onFirstRank('prune', () => this.folder.checkpoints.prune(this.settings.keep));
   }
 
   /** Gives up a checkpoint that is still being written. */
@@ -82,8 +90,9 @@ export class Saver implements Disposable {
   }
 
   /** The path for this moment's checkpoint, if it needs one. */
-  async #prepare({ step, microbatches }: Moment): Promise<string | undefined> {
+  async #prepare({ step, microbatches, isSuspect }: Moment): Promise<string | undefined> {
     await this.settle();
+    this.#isLatestSuspect = isSuspect;
     const path = this.folder.checkpoints.pathFor(step, microbatches);
     if (!this.settings.checkpoints || path === this.#latest) return undefined;
     this.folder.syncMetrics();
@@ -95,6 +104,6 @@ export class Saver implements Disposable {
   #committed(path: string): void {
     this.#pending = undefined;
     this.report({ type: 'checkpoint', path });
-    this.folder.onFirstRank('prune', () => this.folder.checkpoints.prune(this.settings.keep));
+    this.prune();
   }
 }

@@ -43,6 +43,7 @@ export class SignalWatch implements Disposable {
   }
 
   [Symbol.dispose](): void {
+    native.leaveInterruptsToHost();
     process.off('SIGUSR2', this.#onSave).off('SIGINT', this.#onStop).off('SIGTERM', this.#onStop);
   }
 

@@ -6,7 +6,7 @@ import { constant } from '../nn/initializers.js';
 import type { Optimizer } from '../optim/index.js';
 import { shardDecoder } from '../parallel/sharded-decoder.js';
 import { isFolder } from '../records/files.js';
-import { resultName, saveResult } from './adapters.js';
+import { checkResultFolder, resultName, saveResult } from './adapters.js';
 import { identityOf } from './identity.js';
 import { TrainingLoop } from './loop.js';
 import { batchSizeOf, type TrainSettings } from './options.js';
@@ -55,6 +55,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
       message: `the run in ${folder.path} is finished; raise --steps or --epochs to go on`,
     });
   }
+  folder.onFirstRank('result', () => checkResultFolder(settings, join(folder.path, resultName(settings))));
   // A checkpoint replaces the trained weights, so their files need not be read.
   const replaced = checkpoints.length > 0 ? decoder.parameters().filter(({ trainable }) => trainable) : [];
   for (const parameter of replaced) parameter.reset({ initializer: constant(0) });
@@ -78,10 +79,11 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
   const [lastSave] = await Promise.allSettled([saver.saveNow(loop.moment())]);
   if (lastSave.status === 'rejected' && (lastSave.reason as ShardlineError).code !== 'io') throw lastSave.reason;
   exportResult(decoder, runner.optimizer, task);
-  if (lastSave.status === 'fulfilled') folder.onFirstRank('prune', () => folder.checkpoints.prune(settings.keep));
-  folder.finish(loop.position);
   if (lastSave.status === 'rejected') {
     const problem = `the ${resultName(settings)} is saved, but the last checkpoint is not: ${lastSave.reason.message}`;
     throw new ShardlineError('io', problem);
   }
+  // A run that was killed after its last commit has not pruned yet.
+  saver.prune();
+  folder.finish(loop.position);
 }

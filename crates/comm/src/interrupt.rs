@@ -38,7 +38,7 @@ extern "C" fn on_interrupt(signal: c_int, info: *mut siginfo_t, _: *mut c_void) 
 }
 
 /// Call this once the host handles SIGINT itself; its handler still sees the first. It lasts until the host stops
-/// handling the signal.
+/// handling the signal, or until [`leave_interrupts_to_host`].
 pub fn exit_on_second_interrupt() {
     // SAFETY: all zeros are a valid `sigaction`, and the new handler has the type that SA_SIGINFO calls for.
     unsafe {
@@ -54,5 +54,18 @@ pub fn exit_on_second_interrupt() {
         action.sa_sigaction = on_interrupt as *const () as usize;
         action.sa_flags |= libc::SA_SIGINFO;
         libc::sigaction(SIGINT, &raw const action, std::ptr::null_mut());
+    }
+}
+
+pub fn leave_interrupts_to_host() {
+    // SAFETY: as above; the handler that is put back is the one that was found, with the flags that it had.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGINT, std::ptr::null(), &raw mut action);
+        if action.sa_sigaction == on_interrupt as *const () as usize {
+            action.sa_sigaction = HOST_HANDLER.load(SeqCst);
+            action.sa_flags &= !libc::SA_SIGINFO;
+            libc::sigaction(SIGINT, &raw const action, std::ptr::null_mut());
+        }
     }
 }

@@ -16,7 +16,7 @@ mod watchdog;
 
 pub use control::{Control, Failure};
 pub use group::Group;
-pub use interrupt::exit_on_second_interrupt;
+pub use interrupt::{exit_on_second_interrupt, leave_interrupts_to_host};
 pub use queue::Work;
 pub use shm::run_threads;
 pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};

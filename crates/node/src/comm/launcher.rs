@@ -62,3 +62,8 @@ pub fn die_with_parent(parent: u32) -> Result<()> {
 pub fn exit_on_second_interrupt() {
     shardline_comm::exit_on_second_interrupt();
 }
+
+#[napi]
+pub fn leave_interrupts_to_host() {
+    shardline_comm::leave_interrupts_to_host();
+}
