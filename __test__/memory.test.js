@@ -8,6 +8,8 @@ import { scratchFolder } from './io/scratch.js';
 import { runRanks } from './support/ranks.js';
 
 const [WARM_UP, STEPS, MEBIBYTE] = [100, 200, 2 ** 20];
+// For the ranks. A young generation that grows as V8 likes moves resident memory by tens of megabytes.
+process.env.NODE_OPTIONS = '--max-semi-space-size=1';
 const live = () => sl.memoryUse().live;
 
 /** One dense layer and one with experts. */
@@ -42,29 +44,34 @@ async function openTrainer(group, { folder, recompute }) {
   return { step, window, dispose };
 }
 
-/** V8 sizes its heap as it likes, so the heap's live objects and the memory outside the heap are measured apart. */
-function processMemory() {
+function liveHeap() {
   setFlagsFromString('--expose-gc');
   runInNewContext('gc')();
-  const { total_physical_size: heapPages, used_heap_size: heap } = getHeapStatistics();
-  return { heap, outside: process.memoryUsage.rss() - heapPages };
+  return getHeapStatistics().used_heap_size;
 }
+
+/** V8 sizes its heap as it likes, so that is measured apart. Pages that it is giving back count here for a while. */
+const outsideHeap = () => process.memoryUsage.rss() - getHeapStatistics().total_physical_size;
 
 /** Never yields to the event loop, so no finalizer can help. */
 export async function trainLong(group, options) {
+  // The optimizing compiler takes megabytes of its own over the first thousand steps, which would hide a small leak.
+  setFlagsFromString('--no-opt');
   sl.setThreads(1);
   const atStart = live();
   const { step, dispose } = await openTrainer(group, options);
   const [firstLoss, levels] = [step(0), new Set([live()])];
-  let [lastLoss, before] = [firstLoss, undefined];
+  let [lastLoss, heapBefore] = [firstLoss, 0];
+  const outside = [];
   for (let number = 1; number < WARM_UP + STEPS; number++) {
-    if (number === WARM_UP) before = processMemory();
+    if (number === WARM_UP) heapBefore = liveHeap();
     lastLoss = step(number);
     levels.add(live());
+    outside.push(outsideHeap());
   }
-  const after = processMemory();
+  const least = (from, to) => Math.min(...outside.slice(from, to));
+  const growth = { heap: liveHeap() - heapBefore, outside: least(-WARM_UP / 2) - least(WARM_UP / 2, WARM_UP) };
   dispose();
-  const growth = { heap: after.heap - before.heap, outside: after.outside - before.outside };
   return { learned: lastLoss < firstLoss / 2, levels: levels.size, left: live() - atStart, growth };
 }
 
@@ -74,7 +81,7 @@ for (const count of [1, 2]) {
     for (const { growth, ...rank } of await runRanks(count, import.meta.url, 'trainLong', options)) {
       t.deepEqual(rank, { learned: true, levels: 1, left: 0 });
       t.log(growth);
-      t.true(growth.heap < MEBIBYTE && growth.outside < 4 * MEBIBYTE, JSON.stringify(growth));
+      t.true(growth.heap < MEBIBYTE && growth.outside < 2 * MEBIBYTE, JSON.stringify(growth));
     }
   });
 }
