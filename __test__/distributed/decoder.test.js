@@ -13,7 +13,8 @@ import {
   shardDecoder,
   world,
 } from '../../dist/index.js';
-import { assertClose, assertShardsMatch, gradientShards, range, shardsOf, sharedRun, total } from './support.js';
+import { range, total } from '../support/arrays.js';
+import { assertClose, assertShardsMatch, gradientShards, shardsOf, sharedRun } from './support.js';
 import { documentsOf, oneProcess, packed, padded, SEED, tinyDecoder, weightedObjective } from './tiny-decoder.js';
 
 const DOCUMENTS = documentsOf([6, 0, 9, 3, 1, 7, 5]);

@@ -13,7 +13,8 @@ import {
   tensor,
   world,
 } from '../../dist/index.js';
-import { assertClose, assertShardsMatch, gradientShards, range, sharedRun } from './support.js';
+import { range } from '../support/arrays.js';
+import { assertClose, assertShardsMatch, gradientShards, sharedRun } from './support.js';
 
 const SIZE = 6;
 /** Of each rank of the data group. */

@@ -1,7 +1,7 @@
 // Random programs over a 2 × 2 grid of ranks. One runs as one rank with real collectives, or as all four in one process.
 import { backward, LossContext, ops, tensor } from '../../dist/index.js';
+import { range, total } from '../support/arrays.js';
 import { seededRandom } from '../support/seeded-random.js';
-import { range, total } from './support.js';
 
 export const RANKS = 4;
 const [ROWS, COLUMNS, VARIABLES] = [4, 2, 3];

@@ -1,7 +1,8 @@
 import test from 'ava';
 import { backward, Mesh, memoryUse, nn, ops, scope, shard, tensor, world } from '../../dist/index.js';
+import { range } from '../support/arrays.js';
 import { RANKS, randomProgram, runAlone, runAsRank } from './random-graphs.js';
-import { assertClose, assertShardsMatch, gradientShards, range, sharedRun } from './support.js';
+import { assertClose, assertShardsMatch, gradientShards, sharedRun } from './support.js';
 
 const SEEDS = range(300);
 

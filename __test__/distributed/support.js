@@ -1,7 +1,5 @@
+import { range } from '../support/arrays.js';
 import { runRanks } from '../support/ranks.js';
-
-export const range = (length) => Array.from({ length }, (_, i) => i);
-export const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 
 /** Starts the ranks at the first call, so that several tests can share a launch. It rejects if a rank throws. */
 export function sharedRun(count, moduleUrl, exportName, args) {

@@ -1,7 +1,8 @@
 // A small decoder with dense and expert layers, and its loss computed without contexts or sharding.
 import { backward, Decoder, nn, ops, scope, tensor } from '../../dist/index.js';
+import { range } from '../support/arrays.js';
 import { seededRandom } from '../support/seeded-random.js';
-import { gradientShards, range } from './support.js';
+import { gradientShards } from './support.js';
 
 export const [VOCABULARY, SEED, BALANCING] = [13, 5, 0.1];
 

@@ -16,7 +16,8 @@ import {
   shard,
 } from '../../dist/index.js';
 import { scratchFolder } from '../io/scratch.js';
-import { range, sharedRun } from './support.js';
+import { range } from '../support/arrays.js';
+import { sharedRun } from './support.js';
 
 const [UNITS, WIDTH, ROWS] = [12, 1024, 16];
 const [UNIT_BYTES, ROW_BYTES] = [4 * WIDTH * WIDTH, 4 * ROWS * WIDTH];

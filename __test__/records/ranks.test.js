@@ -2,8 +2,9 @@ import { join } from 'node:path';
 import test from 'ava';
 import { capture, captureAsync } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
-import { assertClose, sharedRun, thrownBy, total } from '../distributed/support.js';
+import { assertClose, sharedRun, thrownBy } from '../distributed/support.js';
 import { scratchFolder } from '../io/scratch.js';
+import { total } from '../support/arrays.js';
 import { advance, joined, newTraining, partsOf, restored } from './support.js';
 
 const WINDOWS = { weighted: {}, counted: { weighted: false, precision: 'f64' } };

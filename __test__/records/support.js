@@ -13,7 +13,8 @@ import {
   shard,
   tensor,
 } from '../../dist/index.js';
-import { range, shardsOf } from '../distributed/support.js';
+import { shardsOf } from '../distributed/support.js';
+import { range } from '../support/arrays.js';
 
 export const STATE = { name: 'a run', seen: 2n ** 62n + 1n, best: Number.POSITIVE_INFINITY, $odd: [null, -0] };
 

@@ -1,5 +1,6 @@
 // Index arithmetic for references, on arrays of the form `{ shape, data }`.
-import { sizeOf } from './op-table.js';
+
+export const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);
 
 /** One past the number of elements that a general kernel gives to a task. */
 export const PAST_GRAIN = 32 * 1024 + 1;

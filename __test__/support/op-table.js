@@ -23,6 +23,7 @@ import {
   withGradient,
 } from '../../dist/tensor/index.js';
 import { cast } from '../../dist/tensor/ops/general.js';
+import { sizeOf } from './arrays.js';
 import { gradientProblem, valueProblem } from './op-compare.js';
 import { seededRandom } from './seeded-random.js';
 
@@ -30,7 +31,7 @@ export const DEVICES = ['cpu'];
 export const HALF_AND_SINGLE = ['f32', 'bf16', 'f16'];
 export const FLOATS = [...HALF_AND_SINGLE, 'f64'];
 
-export const sizeOf = (shape) => shape.reduce((product, size) => product * size, 1);
+export { sizeOf };
 
 class Input {
   constructor(shape, options) {

@@ -7,6 +7,7 @@ import * as ops from '../tensor/ops/general.js';
 import { isFloat, sameShape } from '../tensor/tensor.js';
 import { CompletedLoss } from './completed-loss.js';
 import { agree, CompletionError } from './completion.js';
+import { exactCount, MAX_COUNT } from './counts.js';
 import { abandon, abandonOnError } from './failure.js';
 import type { Group } from './group.js';
 import { ScopedGroup } from './scoped-group.js';
@@ -33,7 +34,6 @@ interface Facts {
   statistics: readonly number[];
 }
 
-const MAX_COUNT = 2n ** 63n - 1n;
 const statisticsError = (message: string): ShardlineError => new ShardlineError('statistics', message);
 
 function requireScalar(name: string, value: Tensor): void {
@@ -42,10 +42,10 @@ function requireScalar(name: string, value: Tensor): void {
   }
 }
 
-function exactCount(count: number | bigint): bigint {
-  const exact = typeof count === 'bigint' || Number.isSafeInteger(count) ? BigInt(count) : -1n;
-  if (exact < 0n) throw statisticsError(`the count is ${count}, but must be a whole number that is not negative`);
-  return exact;
+function requireCount(count: number | bigint): bigint {
+  const exact = exactCount(count);
+  if (exact !== undefined) return exact;
+  throw statisticsError(`the count is ${count}, but must be a whole number that is not negative`);
 }
 
 function checkFacts(facts: Map<number, Facts>): void {
@@ -113,7 +113,7 @@ export class LossContext extends Owned {
       requireScalar('the loss sum', lossSum);
       const sum = lossSum.dtype === 'f64' || lossSum.dtype === 'f32' ? lossSum : ops.cast(lossSum, 'f32');
       const zero = tensor(0, { device: sum.device });
-      return this.#agreeOn(sum, [zero, zero], exactCount(count), options);
+      return this.#agreeOn(sum, [zero, zero], requireCount(count), options);
     });
   }
 

@@ -1,12 +1,12 @@
 // Adds adapters to a decoder, quantizes its base, and merges both away again.
 import { abandonOnError } from '../distributed/failure.js';
 import type { Group } from '../distributed/group.js';
-import { native, ShardlineError } from '../native/index.js';
+import { unshard } from '../distributed/unshard.js';
+import { ShardlineError } from '../native/index.js';
 import type { LoraOptions } from '../nn/lora.js';
 import { assignPaths } from '../nn/module.js';
 import type { Parameter } from '../nn/parameter.js';
 import type { Tensor } from '../tensor/index.js';
-import { zeros } from '../tensor/ops/general.js';
 import { baseParameters, endsIn, liesIn, ownerOf, type Target, targetsOf } from './adapter-names.js';
 import type { PretrainedDecoder } from './pretrained.js';
 
@@ -113,10 +113,7 @@ function gatherWhole(parameter: Parameter, group: Group | undefined): Tensor {
     if (region.length === parameter.size) return shard.view(0, shape);
     throw new ShardlineError('argument', `${parameter} is sharded; pass the group of all ranks that hold the model`);
   }
-  const own = zeros(shape, shard);
-  const length = region.counted ? region.length : 0;
-  native.copyInto(own.view(region.start, [length]).handle, shard.view(0, [length]).handle);
-  return group.allReduce(own, 'sum', `merge ${path}`);
+  return unshard(shard, parameter, group, `merge ${path}`);
 }
 
 /**

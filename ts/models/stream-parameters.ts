@@ -1,6 +1,5 @@
 // Brings sharded parameters to one rank piece by piece, so that it can write them without ever holding them.
-import { allOrNone } from '../distributed/all-or-none.js';
-import { exchangeJson } from '../distributed/exchange-json.js';
+import { allOrNone, shareResults } from '../distributed/all-or-none.js';
 import { abandonOnError } from '../distributed/failure.js';
 import type { Group } from '../distributed/group.js';
 import { ShardlineError } from '../native/index.js';
@@ -58,10 +57,9 @@ export function streamParameters(
   group: Group | undefined,
   take: (parameter: Parameter, start: number, values: Tensor) => void,
 ): void {
-  const own = allOrNone(group, 'stream: start', () =>
+  const ranges = shareResults(group, 'stream: regions', () =>
     parameters.map((one): Range => (group || one.placed ? [one.region.start, one.region.length] : [0, one.size])),
   );
-  const ranges = group ? exchangeJson(group, 'stream: regions', own) : [own];
   const plan = parameters.flatMap((parameter, index) =>
     piecesOf(
       parameter,

@@ -1,4 +1,5 @@
 import { CompletedLoss } from '../distributed/completed-loss.js';
+import { exactCount, MAX_COUNT } from '../distributed/counts.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { type Leaf, Reach } from '../tensor/graph.js';
@@ -33,8 +34,6 @@ export interface FinishedWindow extends WindowTotals {
   /** The denominator is zero: there is no mean, and the caller should skip the step. */
   readonly empty: boolean;
 }
-
-const MAX_COUNT = 2n ** 63n - 1n;
 
 /** Sums gradient shards over the microbatches of a window, and divides once at its end. */
 export class Accumulator extends Owned {
@@ -163,9 +162,8 @@ export class Accumulator extends Owned {
   #checkShare({ count, weight = Number(count) }: Share): { count: bigint; weight: number } {
     if (count === undefined && !this.weighted)
       throw new ShardlineError('argument', "a counted window needs each microbatch's count");
-    const exact =
-      typeof count === 'bigint' || count === undefined || Number.isSafeInteger(count) ? BigInt(count ?? 0) : -1n;
-    if (exact < 0n || this.count + exact > MAX_COUNT) {
+    const exact = count === undefined ? 0n : exactCount(count);
+    if (exact === undefined || this.count + exact > MAX_COUNT) {
       throw new ShardlineError(
         'argument',
         `the count is ${count}, but must be a whole number from 0 that fits in 64 bits`,

@@ -1,4 +1,5 @@
 import type { Group } from '../distributed/group.js';
+import { unshard } from '../distributed/unshard.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { scope, Tensor, tensor } from '../tensor/index.js';
@@ -54,15 +55,9 @@ export function checkCoverage(parameters: readonly Parameter[], group: Group | u
 
 /** A copy of one state tensor without padding: this rank's region, or the whole from all ranks. */
 export function exportTensor(held: Tensor, parameter: Parameter, form: StateForm, group: Group | undefined): Tensor {
-  const { start, length, counted } = parameter.region;
-  return scope(() => {
-    const mine = held.view(0, [length]);
-    if (form === 'sharded') return copyOf(mine);
-    // Each element is counted on one rank, and adding -0 changes no value, not even a zero's sign.
-    const whole = new Tensor(native.full([...parameter.shape], -0, 'f32', held.device));
-    if (counted || !group) native.copyInto(whole.view(start, [length]).handle, mine.handle);
-    return group ? group.allReduce(whole, 'sum', LABEL) : whole;
-  });
+  if (form === 'unsharded') return unshard(held, parameter, group, LABEL);
+  using mine = held.view(0, [parameter.region.length]);
+  return copyOf(mine);
 }
 
 /** A padded slot with this rank's region of a checked tensor. */

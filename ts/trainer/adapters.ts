@@ -110,6 +110,13 @@ export interface ResultSettings extends AdapterSettings {
   readonly exportDtype?: DType;
 }
 
+/** A Hub id as it is, or a folder's path that holds from any working directory. */
+export const portableName = (model: string): string => (isFolder(model) ? resolve(model) : model);
+
+/** A result in another type than the run's comes from the f32 masters, so that it is rounded only once. */
+export const exportsMasters = ({ precision, exportDtype = precision }: ResultSettings): boolean =>
+  exportDtype !== precision;
+
 /**
  * Writes a run's result to `folder`: its adapter if it has one, and otherwise its model. `merge` first turns the decoder
  * itself into a plain model. Every rank of `group` calls this. Returns which of the two it wrote.
@@ -122,8 +129,7 @@ export function saveResult(
 ): 'adapter' | 'model' {
   const { model, revision, precision, exportDtype } = settings;
   if (usesAdapter(settings) && !merge) {
-    const baseModel = isFolder(model) ? resolve(model) : model;
-    saveAdapter(decoder, folder, { group, dtype: exportDtype, baseModel, revision });
+    saveAdapter(decoder, folder, { group, dtype: exportDtype, baseModel: portableName(model), revision });
     return 'adapter';
   }
   if (usesAdapter(settings)) mergeAdapter(decoder, { group });

@@ -3,6 +3,7 @@ import { basename, join } from 'node:path';
 import { ShardlineError } from '../native/index.js';
 import { isFile, isFolder, withIoErrors } from '../records/files.js';
 
+export const RUN_FILE = 'run.json';
 export const CHECKPOINTS_FOLDER = 'checkpoints';
 
 const NAME = /^step-(\d+)(?:-microbatch-(\d+))?$/;
@@ -66,6 +67,6 @@ export class CheckpointFolder {
 /** A checkpoint's own folder, or the newest in a run's folder or its checkpoints. */
 export function findCheckpoint(path: string): string {
   const [newest] = [path, join(path, CHECKPOINTS_FOLDER)].flatMap((folder) => new CheckpointFolder(folder).list());
-  if (newest || !isFile(join(path, 'run.json'))) return newest ?? path;
+  if (newest || !isFile(join(path, RUN_FILE))) return newest ?? path;
   throw new ShardlineError('input', `the run in ${path} has no checkpoint`);
 }

@@ -8,7 +8,7 @@ import { buffersOf } from '../records/buffers.js';
 import { checkFrozenBase, pairParameters } from '../records/compare.js';
 import { isFolder, withIoErrors } from '../records/files.js';
 import { StoredRecord } from '../records/stored-record.js';
-import { applyAdapterSettings, saveResult, usesAdapter } from './adapters.js';
+import { applyAdapterSettings, exportsMasters, saveResult, usesAdapter } from './adapters.js';
 import { findCheckpoint } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
@@ -70,12 +70,11 @@ export async function exportCheckpoint(
   if (merge && !usesAdapter(settings)) throw badOption(`--merge is for adapters, and ${path} has none; leave it out`);
   using decoder = await openBase(settings, state, report);
 
-  const prefersMasters = (settings.exportDtype ?? settings.precision) !== settings.precision;
   assignPaths(decoder);
   const pairs = pairParameters(decoder, record.manifest, false);
   for (const [parameter, stored] of pairs.filter(([, { fingerprint }]) => fingerprint === undefined)) {
     const { weight, master } = buffersOf(stored);
-    const buffer = (prefersMasters && master) || weight;
+    const buffer = (exportsMasters(settings) && master) || weight;
     parameter.reset({ dtype: buffer.dtype, initializer: (range) => record.readRange(buffer, range) });
   }
   // Otherwise no parameter is placed, and the weights stream from the checkpoint's files to the model's.

@@ -18,12 +18,11 @@ import type { Group } from '../distributed/group.js';
 import { type ExternalObject, messageOf, type NativeLock, native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { isFile, readJsonObject, withIoErrors } from '../records/files.js';
-import { CHECKPOINTS_FOLDER, CheckpointFolder } from './checkpoint-folder.js';
+import { CHECKPOINTS_FOLDER, CheckpointFolder, RUN_FILE } from './checkpoint-folder.js';
 import { IDENTITY, type Identity } from './checkpoint-state.js';
 import type { StepMetrics } from './events.js';
 import { badOption, type TrainSettings } from './options.js';
 
-const RUN_FILE = 'run.json';
 const METRICS_FILE = 'metrics.jsonl';
 const LOCK_FILE = '.lock';
 const RESULTS = [METRICS_FILE, 'model', 'adapter'];

@@ -47,7 +47,9 @@ export class Saver implements Disposable {
     await setImmediate();
     const { save, stop } = this.signals.take();
     const isTime = group.rank === 0 && performance.now() - this.#savedAt >= saveMinutes * 60_000;
-    const votes = exchangeJson(group, 'whether to save', { save: save || (isTime && !moment.isSuspect), stop });
+    const isDue = saveEvery !== undefined && moment.microbatches === 0 && moment.step % saveEvery === 0;
+    const isScheduled = (isTime || isDue) && !moment.isSuspect;
+    const votes = exchangeJson(group, 'whether to save', { save: save || isScheduled, stop });
     const status = votes.find((vote) => vote.stop !== undefined)?.stop;
     if (status !== undefined) {
       await this.saveNow(moment);
@@ -58,8 +60,7 @@ export class Saver implements Disposable {
       throw new Interrupted(status);
     }
     if (this.#pending?.tryCommit()) this.#committed(this.#pending.folder);
-    const isDue = saveEvery !== undefined && moment.microbatches === 0 && moment.step % saveEvery === 0;
-    if (!(isDue && !moment.isSuspect) && !votes.some((vote) => vote.save)) return;
+    if (!votes.some((vote) => vote.save)) return;
     const path = await this.#prepare(moment);
     if (path) this.#pending = captureAsync(path, moment.training(), this.#options);
   }

@@ -5,8 +5,7 @@ import { ShardlineError } from '../native/index.js';
 import { constant } from '../nn/initializers.js';
 import type { Optimizer } from '../optim/index.js';
 import { shardDecoder } from '../parallel/sharded-decoder.js';
-import { isFolder } from '../records/files.js';
-import { checkResultFolder, resultName, saveResult } from './adapters.js';
+import { checkResultFolder, exportsMasters, portableName, resultName, saveResult } from './adapters.js';
 import { identityOf } from './identity.js';
 import { TrainingLoop } from './loop.js';
 import { batchSizeOf, type TrainSettings } from './options.js';
@@ -20,12 +19,12 @@ import { StepRunner } from './step-runner.js';
 /** With paths that hold from any working directory, for `export`. */
 function portable(settings: TrainSettings): TrainSettings {
   const { model, adapter } = settings;
-  return { ...settings, model: isFolder(model) ? resolve(model) : model, adapter: adapter && resolve(adapter) };
+  return { ...settings, model: portableName(model), adapter: adapter && resolve(adapter) };
 }
 
 function exportResult(decoder: PretrainedDecoder, optimizer: Optimizer, task: RankTask<TrainSettings>): void {
   const { settings, group, report } = task;
-  if (settings.exportDtype !== undefined && settings.exportDtype !== settings.precision) {
+  if (exportsMasters(settings)) {
     for (const [parameter, { master }] of [...optimizer.heldStates()])
       if (master) parameter.replaceShard(master.detach());
   }
