@@ -36,7 +36,7 @@ const REFUSALS = {
     [() => ops.broadcastTo(matrix(), [3]), /broadcastTo: /],
     [() => ops.zeros([2 ** 40, 2 ** 40]), /too large/],
     [() => ops.arange(0, 1e300, { dtype: 'f64' }), /too large/],
-    [() => native.addInto(matrix().handle, ops.ones([5]).handle, 1), /equally many/],
+    [() => native.addInto(matrix().handle, ops.ones([5]).handle, { value: 1 }), /equally many/],
   ],
   dtype: [
     [() => ops.mul(matrix(), ops.ones([3], { dtype: 'bf16' })), /mul: f32\[2, 3\] and bf16\[3\].* cast/],

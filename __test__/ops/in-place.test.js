@@ -23,12 +23,12 @@ const row = (name, change, reference) => ({
 opTable([
   row(
     'addInto',
-    (target, x) => native.addInto(target, x, -0.3),
+    (target, x) => native.addInto(target, x, { value: -0.3 }),
     (target, x) => target - 0.3 * x,
   ),
   row(
     'scaleInto',
-    (target) => native.scaleInto(target, 0.3),
+    (target) => native.scaleInto(target, { value: 0.3 }),
     (target) => 0.3 * target,
   ),
   row('copyInto', native.copyInto, (_, x) => x),

@@ -13,6 +13,7 @@
 // the row's type, unless the reference gives it a `dtype`. Gradients are checked by finite differences of the reference.
 import test from 'ava';
 import { native } from '../../dist/native/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import {
   backward,
   memoryUse,
@@ -27,7 +28,7 @@ import { sizeOf } from './arrays.js';
 import { gradientProblem, valueProblem } from './op-compare.js';
 import { seededRandom } from './seeded-random.js';
 
-export const DEVICES = ['cpu'];
+export const DEVICES = [defaultDevice()];
 export const HALF_AND_SINGLE = ['f32', 'bf16', 'f16'];
 export const FLOATS = [...HALF_AND_SINGLE, 'f64'];
 
@@ -62,7 +63,7 @@ const asDoubles = (values) =>
 function rounded(shape, dtype, draw) {
   const data = new Float64Array(sizeOf(shape));
   for (let index = 0; index < data.length; index++) data[index] = draw(index);
-  return { shape, dtype, data: scope(() => asDoubles(upload({ data, shape, dtype }).read())) };
+  return { shape, dtype, data: scope(() => asDoubles(upload({ data, shape, dtype }, 'cpu').read())) };
 }
 
 function drawInput({ shape, dtype, range: [low, high] = dtype === 'bool' ? [0, 2] : [-2, 2], values }, random) {

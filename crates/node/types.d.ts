@@ -3,7 +3,9 @@ export type Handle = number & { readonly brand: unique symbol };
 /** A collective in flight. */
 export type WorkHandle = number & { readonly brand: unique symbol };
 export type DTypeName = 'f32' | 'bf16' | 'f16' | 'f64' | 'i32' | 'i64' | 'bool';
-export type DeviceName = 'cpu';
+export type DeviceName = 'cpu' | 'cuda';
+/** A download that is under way. */
+export type DownloadHandle = number & { readonly brand: unique symbol };
 /** The addon's side of a `Tokenizer`. */
 export type OpenTokenizer = { readonly brand: unique symbol };
 export type NativeGroup = { readonly brand: unique symbol };

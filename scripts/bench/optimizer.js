@@ -25,8 +25,8 @@ function best(body) {
 /** Bytes read and written per second by in-place sweeps, which like the step write only lines that they have read. */
 function bandwidth() {
   const [a, b] = [filled(ELEMENTS, 1), filled(ELEMENTS, 1)];
-  const scaling = (8 * ELEMENTS) / best(() => native.scaleInto(a.handle, 0.99));
-  return Math.max(scaling, (12 * ELEMENTS) / best(() => native.addInto(a.handle, b.handle, 1)));
+  const scaling = (8 * ELEMENTS) / best(() => native.scaleInto(a.handle, { value: 0.99 }));
+  return Math.max(scaling, (12 * ELEMENTS) / best(() => native.addInto(a.handle, b.handle, { value: 1 })));
 }
 
 function timeStep(dtype) {

@@ -9,14 +9,8 @@ import { readText } from '../records/files.js';
 import { setThreads } from '../tensor/index.js';
 import { applyAdapterSettings } from '../trainer/adapters.js';
 import { amount, described, fraction, text, toggle, wholeFrom } from '../trainer/option-types.js';
-import {
-  badOption,
-  checkDevice,
-  DATA_OPTIONS,
-  LAYOUT_OPTIONS,
-  MODEL_OPTIONS,
-  parseOptions,
-} from '../trainer/options.js';
+import { badOption, DATA_OPTIONS, LAYOUT_OPTIONS, MODEL_OPTIONS, parseOptions } from '../trainer/options.js';
+import { choosePlacement } from '../trainer/placement.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress, printable } from './progress.js';
 
@@ -59,8 +53,8 @@ export const generateCommand: Command = addFlags(new Command('generate'), SCHEMA
   .addHelpText('after', EXAMPLE)
   .action(async (_, command: Command) => {
     const settings = parseOptions(SCHEMA, await givenOptions(command));
-    const { model, revision, precision, threads, maxNewTokens, temperature, topK, topP, seed } = settings;
-    checkDevice(settings.device);
+    const { model, revision, threads, maxNewTokens, temperature, topK, topP, seed } = settings;
+    const { device, precision } = choosePlacement(settings);
     if (threads !== undefined) setThreads(threads);
     using progress = new Progress();
     using decoder = await loadDecoder(model, {
@@ -74,7 +68,7 @@ export const generateCommand: Command = addFlags(new Command('generate'), SCHEMA
     const stream = tokenizer.decodeStream({ skipSpecialTokens: true });
     const stopTokens = tokenizer.eosId === undefined ? [] : [tokenizer.eosId];
     const write = (piece: string): boolean => process.stdout.write(process.stdout.isTTY ? printable(piece) : piece);
-    for (const token of generate(decoder.initialize(), prompt, {
+    for (const token of generate(decoder.initialize({ device }), prompt, {
       maxNewTokens,
       temperature,
       topK,

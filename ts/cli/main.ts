@@ -3,6 +3,7 @@ import { createRequire } from 'node:module';
 import { Command, CommanderError } from 'commander';
 import { type ErrorCode, ShardlineError } from '../native/index.js';
 import { Interrupted } from '../trainer/signals.js';
+import { doctorCommand } from './doctor.js';
 import { evalCommand } from './eval.js';
 import { exportCommand } from './export.js';
 import { generateCommand } from './generate.js';
@@ -23,7 +24,7 @@ function exitStatusOf(error: unknown): number {
 
 const { version, description } = createRequire(import.meta.url)('../../package.json') as Record<string, string>;
 const program = new Command('shardline').description(String(description)).version(String(version)).exitOverride();
-for (const command of [trainCommand, evalCommand, generateCommand, inspectCommand, exportCommand])
+for (const command of [trainCommand, evalCommand, generateCommand, inspectCommand, exportCommand, doctorCommand])
   program.addCommand(command.exitOverride());
 
 // A reader such as `head` may close the pipe; that is not a failure.

@@ -55,7 +55,8 @@ export class Work<T> extends Owned {
 }
 
 /**
- * Some ranks of a job, in an order. Collectives here are not differentiable, and sum in the order of the ranks.
+ * Some ranks of a job, in an order. Collectives here are not differentiable. They sum in the order of the ranks, except
+ * that NCCL has an order of its own.
  *
  * All members call the same collectives with the same labels, and one order of all groups' collectives must suit all
  * ranks. Otherwise every rank gets a `collective` error; if a rank fails, dies or stalls, a `transport` error. From
@@ -67,7 +68,7 @@ export class Group {
   /** This rank's index in the group. */
   readonly rank: number;
   readonly size: number;
-  /** What moves tensors: `'shm'` for shared memory. */
+  /** What moves CPU tensors: `'shm'` for shared memory. */
   readonly transport: string;
   /** Only the garbage collector frees a group, so a loop must not make new ones. */
   readonly #subgroups = new Map<string, Group>();

@@ -16,6 +16,7 @@ if (seat) {
   // Processes that a rank starts are not ranks.
   delete process.env[SEAT_VARIABLE];
   globals[RANK] = Number(seat[1]);
+  native.setLocalRank(Number(seat[1]));
   native.dieWithParent(Number(seat[2]));
 }
 

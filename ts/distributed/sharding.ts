@@ -1,9 +1,9 @@
 import { ShardlineError } from '../native/index.js';
 import { Experts } from '../nn/experts.js';
 import { type AnyModule, assignPaths, parametersOutside } from '../nn/module.js';
-import type { Parameter } from '../nn/parameter.js';
+import type { DeviceChoice, Parameter } from '../nn/parameter.js';
 import { isRecording } from '../tensor/grad-mode.js';
-import { type Device, scope } from '../tensor/index.js';
+import { scope } from '../tensor/index.js';
 import { activeRegion } from '../tensor/recompute.js';
 import { AllToAllDispatcher } from './expert-dispatch.js';
 import { abandonOnError, inStage } from './failure.js';
@@ -22,7 +22,7 @@ export interface ShardOptions {
   expertGroups?: (layer: Experts, index: number) => Pick<MeshGroups, 'expert' | 'expertShards'>;
   /** Seeds the parameters that have no values yet. */
   seed?: number;
-  device?: Device;
+  device?: DeviceChoice;
 }
 
 /** The parts of some units that are sharded over one group. */

@@ -5,6 +5,11 @@ import { JOB_DESCRIPTOR, launchedRank } from './seat.js';
 export interface WorldOptions {
   /** How long a collective may wait for a peer before the job fails. The default is 30 minutes. */
   readonly timeoutSeconds?: number;
+  /**
+   * How GPU tensors travel. By default it is NCCL if each rank has a GPU of its own, and otherwise shared memory. All
+   * ranks must choose alike.
+   */
+  readonly transport?: 'auto' | 'shm' | 'nccl';
 }
 
 let joined: Group | undefined;
@@ -20,7 +25,9 @@ export function isLaunched(): boolean {
  */
 export function world(options: WorldOptions = {}): Group {
   const rank = launchedRank();
+  const transport = options.transport ?? (joined ? undefined : 'auto');
   joined ??= rank === undefined ? new Group(native.soloWorld()) : join(rank);
+  if (transport) native.setGpuRoute(joined.handle, { auto: joined.size, shm: 2 ** 31, nccl: 0 }[transport]);
   if (options.timeoutSeconds !== undefined) native.setWorldTimeout(joined.handle, options.timeoutSeconds);
   return joined;
 }

@@ -195,7 +195,9 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: AroundLa
       const onDevice = tensor(positions, { device });
       const rope = config.positions.kind === 'rotary' ? config.positions : undefined;
       const angles = rope && rotaryAngles(onDevice, tensor(rope.inverseFrequencies, { device }), rope.scale);
-      const keys = this.training ? { seed: random?.seed ?? 0, rows: rowKeys(exampleIds, positions) } : undefined;
+      const keys = this.training
+        ? { seed: random?.seed ?? 0, rows: rowKeys(exampleIds, positions, device) }
+        : undefined;
       return {
         tokens: tensor(tokens, { device }),
         positions: onDevice,

@@ -70,7 +70,11 @@ function* continuation(decoder: Decoder, prompt: readonly number[], options: Gen
       const past = { cache, length: length - tokens.length };
       const { hidden } = decoder.call({ tokens, boundaries: [0, tokens.length], past });
       const logits = decoder.head.call(hidden.view(hidden.size - hiddenSize, [1, hiddenSize]));
-      return pickToken(logits.read() as Float32Array, options, randomUniform([1], { key, start: length }).item());
+      return pickToken(
+        logits.read() as Float32Array,
+        options,
+        randomUniform([1], { key, start: length, device: 'cpu' }).item(),
+      );
     });
     if (stops.has(token)) return;
     yield token;

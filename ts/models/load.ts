@@ -52,7 +52,7 @@ function sameValues(weights: Weights, a: StoredPart, b: StoredPart): boolean {
   const size = sizeOf(a.shape);
   const read = ({ name }: StoredPart, start: number): Uint8Array =>
     scope(() => {
-      const piece = full([Math.min(COMPARED_AT_ONCE, size - start)], 0);
+      const piece = full([Math.min(COMPARED_AT_ONCE, size - start)], 0, { device: 'cpu' });
       weights.readInto(name, start, piece);
       return bytesOf(piece.read());
     });

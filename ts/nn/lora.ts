@@ -66,7 +66,7 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
           transposed ? matmul(ownA, ownB, { transposeA: true, transposeB: true }) : matmul(ownB, ownA),
         );
         using part = product.view(inRun, [length]);
-        native.addInto(shard.view(inRange, [length]).handle, part.handle, this.scale);
+        native.addInto(shard.view(inRange, [length]).handle, part.handle, { value: this.scale });
       }
     });
   }

@@ -1,5 +1,5 @@
-import { type Device, recompute, scope, type Tensor } from '../tensor/index.js';
-import { Parameter } from './parameter.js';
+import { recompute, scope, type Tensor } from '../tensor/index.js';
+import { type DeviceChoice, Parameter } from './parameter.js';
 
 /** A module of any signature. */
 export type AnyModule = Module<never, unknown>;
@@ -57,7 +57,7 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
   }
 
   /** Gives values to the parameters that have none yet, without sharding. */
-  initialize(options: { seed?: number; device?: Device } = {}): this {
+  initialize(options: { seed?: number; device?: DeviceChoice } = {}): this {
     assignPaths(this);
     for (const parameter of this.parameters()) if (!parameter.placed) parameter.place(options);
     return this;

@@ -1,6 +1,8 @@
 import { native, ShardlineError } from '../native/index.js';
+import { defaultDevice } from '../tensor/device.js';
 import type { Leaf } from '../tensor/graph.js';
 import { type Device, type DType, noGrad, type Shape, scope, Tensor } from '../tensor/index.js';
+import { to } from '../tensor/ops/create.js';
 import { formatShape, isFloat, sizeOf } from '../tensor/tensor.js';
 
 /** Asks for the flat elements `start` to `start + length` of a parameter. */
@@ -31,9 +33,12 @@ export interface RowRange {
   readonly count: number;
 }
 
+/** One device for all parameters, or each one's own. By default, values stay where they are. */
+export type DeviceChoice = Device | ((parameter: Parameter) => Device);
+
 export interface Placement {
   seed?: number;
-  device?: Device;
+  device?: DeviceChoice;
   /** The rows that this rank computes with; by default all. */
   rows?: RowRange;
   /** This rank's place among the ranks that those rows are sharded over. */
@@ -158,7 +163,9 @@ export class Parameter implements Disposable {
   }
 
   /** @internal Gives this rank its part: from the present values if all are here, or else from the initializer. */
-  place({ seed = 0, device = 'cpu', rows = this.rows, rank = 0, ranks = 1, counted = true }: Placement): void {
+  place({ seed = 0, device: choice, rows = this.rows, rank = 0, ranks = 1, counted = true }: Placement): void {
+    const device =
+      typeof choice === 'function' ? choice(this) : (choice ?? this.#placed?.shard.device ?? defaultDevice());
     const rowSize = sizeOf(this.shape.slice(1));
     const localShape = rows ? [rows.count, ...this.shape.slice(1)] : this.shape;
     const slot = Math.ceil(sizeOf(localShape) / ranks);
@@ -216,7 +223,7 @@ export class Parameter implements Disposable {
     }
     // Always a copy, since the optimizer writes here and the initializer's tensor may be in use elsewhere.
     const shard = new Tensor(native.full([slot], 0, dtype, device));
-    native.copyInto(shard.view(0, [length]).handle, values.handle);
+    native.copyInto(shard.view(0, [length]).handle, to(values, device).handle);
     return shard;
   }
 

@@ -106,7 +106,9 @@ export class Accumulator extends Owned {
     this.#change(checked, ({ sums }) => {
       for (const leaf of leaves) {
         const target = sums.writable(leaf) ?? sums.zeroed(leaf);
-        native.addInto(target.handle, (gradients.sums.peek(leaf) as Tensor).handle, gradients.scale * this.lossScale);
+        native.addInto(target.handle, (gradients.sums.peek(leaf) as Tensor).handle, {
+          value: gradients.scale * this.lossScale,
+        });
       }
     });
   }

@@ -31,7 +31,7 @@ function computePiece(job: CustomUpdate, start: number): [Tensor, Tensor][] {
 
   const unscaled = piece(job.gradient);
   const scaled = new Tensor(native.cast(unscaled.handle, unscaled.dtype));
-  native.scaleInto(scaled.handle, job.factor);
+  native.scaleInto(scaled.handle, { value: job.factor });
   const inF32 = (values: Tensor): Tensor => (values.dtype === 'f32' ? values : copyOf(values));
   const gradient = clip?.by === 'value' ? clamp(inF32(scaled), -clip.limit, clip.limit) : inF32(scaled);
   const [stored, master] = [piece(parameter.shard), state?.master && piece(state.master)];

@@ -44,7 +44,7 @@ export const copyOf = (source: Tensor): Tensor => new Tensor(native.cast(source.
 export function checkCoverage(parameters: readonly Parameter[], group: Group | undefined): void {
   const lengths = parameters.map(({ region }) => (region.counted || !group ? region.length : 0));
   const totals = group
-    ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64' }), 'sum', LABEL).toArray())
+    ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64', device: 'cpu' }), 'sum', LABEL).toArray())
     : lengths;
   for (const [index, parameter] of parameters.entries()) {
     if (totals[index] === parameter.size) continue;

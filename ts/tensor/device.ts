@@ -1,19 +1,37 @@
-import { type MemoryUse, native } from '../native/index.js';
+import { type MemoryUse, native, ShardlineError } from '../native/index.js';
 import type { Device } from './tensor.js';
 
 export type { MemoryUse };
 
+let current: Device = 'cpu';
+
+/** Where new tensors and parameters go unless a call says otherwise. */
+export const defaultDevice = (): Device => current;
+
+/** `'cuda'` is this rank's GPU. If it cannot be used, the first call that needs it says why. */
+export function setDefaultDevice(device: Device): void {
+  if (device !== 'cpu' && device !== 'cuda') {
+    throw new ShardlineError('device', `there is no device "${device}"; use "cpu" or "cuda"`);
+  }
+  current = device;
+}
+
+/** Lets the GPU's f32 matrix products round their inputs to TF32, for speed. It is off at first. */
+export function setTf32(allowed: boolean): void {
+  native.setTf32(allowed);
+}
+
 /** A device's bytes: `live` now, at the `peak`, `held` including its cache, and the `limit` on live ones. */
-export function memoryUse(device: Device = 'cpu'): MemoryUse {
+export function memoryUse(device: Device = current): MemoryUse {
   return native.memoryUse(device);
 }
 
-export function resetPeakMemory(device: Device = 'cpu'): void {
+export function resetPeakMemory(device: Device = current): void {
   native.resetPeakMemory(device);
 }
 
-/** Makes an allocation throw once it would exceed `bytes`. The default is the machine's or container's memory. */
-export function setMemoryLimit(bytes: number, device: Device = 'cpu'): void {
+/** Makes an allocation throw once it would exceed `bytes`. The default is all memory of the machine, container or GPU. */
+export function setMemoryLimit(bytes: number, device: Device = current): void {
   native.setMemoryLimit(device, bytes);
 }
 

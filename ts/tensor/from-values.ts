@@ -1,4 +1,5 @@
 import { native, ShardlineError } from '../native/index.js';
+import { defaultDevice } from './device.js';
 import {
   bytesOf,
   type Device,
@@ -70,7 +71,7 @@ function encode(flat: Scalar[], dtype: DType): HostArray {
 /** Copies a number, a typed array or nested arrays to a device. */
 export function tensor(values: TensorValues, options: TensorOptions = {}): Tensor {
   const nesting = shapeOf(values);
-  const { shape = nesting, dtype = dtypeOf(values) ?? 'f32', device = 'cpu' } = options;
+  const { shape = nesting, dtype = dtypeOf(values) ?? 'f32', device = defaultDevice() } = options;
   const carrier = hostType(dtype);
   const array = dtypeOf(values) === carrier ? (values as HostArray) : encode(flatten(values, nesting, 0, []), carrier);
   using uploaded = new Tensor(native.fromBytes(bytesOf(array), [...shape], carrier, device));

@@ -41,7 +41,7 @@ export class GradientSums<Key extends Edge> {
   add(edge: Key, gradient: Tensor): void {
     const sum = this.writable(edge);
     const dtype = this.dtypeOf(edge);
-    if (sum) native.addInto(sum.handle, gradient.handle, 1);
+    if (sum) native.addInto(sum.handle, gradient.handle, { value: 1 });
     else
       this.#replace(
         edge,
@@ -96,7 +96,7 @@ export class Gradients extends Owned {
   get(variable: Variable): Tensor | undefined {
     const sum = this.unscaled(variable);
     const copy = sum && new Tensor(native.cast(sum.handle, sum.dtype));
-    if (copy && this.scale !== 1) native.scaleInto(copy.handle, this.scale);
+    if (copy && this.scale !== 1) native.scaleInto(copy.handle, { value: this.scale });
     return copy;
   }
 

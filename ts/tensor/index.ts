@@ -1,5 +1,13 @@
 export { type BackwardOptions, backward } from './backward.js';
-export { type MemoryUse, memoryUse, resetPeakMemory, setMemoryLimit, setThreads } from './device.js';
+export {
+  type MemoryUse,
+  memoryUse,
+  resetPeakMemory,
+  setDefaultDevice,
+  setMemoryLimit,
+  setTf32,
+  setThreads,
+} from './device.js';
 export { type TensorOptions, type TensorValues, tensor } from './from-values.js';
 export { type BackwardCall, type FunctionDefinition, withGradient } from './function.js';
 export { noGrad } from './grad-mode.js';

@@ -57,6 +57,7 @@ export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: Abort
   const mesh = makeMesh(settings, group);
   using decoder = await openModel(task);
   const examples = await readExamples(settings, decoder, report);
-  report({ type: 'note', message: `evaluating on ${describeLayout(mesh)}` });
-  return await evaluateExamples(shardDecoder(decoder, mesh), mesh, examples, settings.microBatchTokens, report, abort);
+  report({ type: 'note', message: `evaluating on ${describeLayout(mesh, settings)}` });
+  const model = shardDecoder(decoder, mesh, { device: settings.device });
+  return await evaluateExamples(model, mesh, examples, settings.microBatchTokens, report, abort);
 }

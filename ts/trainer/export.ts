@@ -15,6 +15,7 @@ import type { Reporter } from './events.js';
 import { adapterIdentity, modelDifference, modelIdentity } from './identity.js';
 import { described, text, toggle } from './option-types.js';
 import { badOption, EXPORT_DTYPE, parseOptions, TRAIN_SCHEMA, type TrainSettings } from './options.js';
+import { choosePlacement } from './placement.js';
 
 export const EXPORT_SCHEMA = z.strictObject({
   out: described(text, 'DIR', 'the folder to write'),
@@ -66,7 +67,8 @@ export async function exportCheckpoint(
   using record = new StoredRecord(path);
   const state = checkpointState(path, record.state);
   const given = Object.entries(changes).filter(([, value]) => value !== undefined);
-  const settings = parseOptions(TRAIN_SCHEMA, { ...state.options, ...Object.fromEntries(given) });
+  const stored = parseOptions(TRAIN_SCHEMA, { ...state.options, ...Object.fromEntries(given) });
+  const settings = { ...stored, ...choosePlacement({ device: 'cpu', precision: stored.precision }) };
   if (merge && !usesAdapter(settings)) throw badOption(`--merge is for adapters, and ${path} has none; leave it out`);
   using decoder = await openBase(settings, state, report);
 
@@ -79,7 +81,7 @@ export async function exportCheckpoint(
   }
   // Otherwise no parameter is placed, and the weights stream from the checkpoint's files to the model's.
   if (merge) {
-    decoder.initialize({ seed: settings.seed });
+    decoder.initialize({ seed: settings.seed, device: settings.device });
     checkFrozenBase(pairs, undefined);
   }
   const kind = saveResult(decoder, settings, out, { merge });

@@ -25,7 +25,7 @@ function sampleHash(weights: Weights): string {
   const hash = createHash('sha256');
   for (const [name, { shape, dtype }] of [...weights.tensors].sort(([a], [b]) => (a < b ? -1 : 1))) {
     if (!isKnownDType(dtype) || !isFloat(dtype)) continue;
-    using sample = zeros([Math.min(SAMPLED_ELEMENTS, sizeOf(shape))]);
+    using sample = zeros([Math.min(SAMPLED_ELEMENTS, sizeOf(shape))], { device: 'cpu' });
     weights.readInto(name, Math.floor((sizeOf(shape) - sample.size) / 2), sample);
     hash.update(`${name} ${shape}`).update(bytesOf(sample.read()));
   }

@@ -14,6 +14,7 @@ import {
   type TrainSettings,
   trainSettings,
 } from './options.js';
+import { unusedGpuWarning } from './placement.js';
 import { checkUsable } from './run-folder.js';
 import { checkRanks } from './session.js';
 import { Interrupted, SignalWatch, statusOf } from './signals.js';
@@ -43,7 +44,7 @@ export async function runOnThisRank(
   onEvent: Reporter,
   signals: SignalWatch,
 ): Promise<Evaluation | undefined> {
-  const group = world({ timeoutSeconds: job.settings.timeout });
+  const group = world({ timeoutSeconds: job.settings.timeout, transport: job.settings.transport });
   const task = { modelFolder: job.modelFolder, group, report: group.rank === 0 ? onEvent : () => {} };
   if (job.kind === 'eval') return await evaluateOnRank({ ...task, settings: job.settings }, signals.abort);
   await trainOnRank({ ...task, settings: job.settings }, signals);
@@ -85,12 +86,18 @@ async function runOnNewRanks(
   return result;
 }
 
-async function start(request: Omit<Job, 'modelFolder'>, options: JobOptions): Promise<Evaluation | undefined> {
+async function start(
+  request: Omit<Job, 'modelFolder'>,
+  given: EvalOptions,
+  options: JobOptions,
+): Promise<Evaluation | undefined> {
   const { settings } = request;
   const { onEvent = () => {}, signal } = options;
   using signals = new SignalWatch(signal);
   const ranks = isLaunched() ? world().size : (settings.ranks ?? 1);
   checkRanks(settings, ranks);
+  const warning = given.device !== 'cpu' && (!isLaunched() || world().rank === 0) && unusedGpuWarning();
+  if (warning) onEvent({ type: 'warning', message: warning });
   const modelFolder = await resolveModel(settings.model, {
     revision: settings.revision,
     weights: !('fromScratch' in settings && settings.fromScratch),
@@ -107,10 +114,10 @@ export async function train(options: TrainOptions, hooks: JobOptions = {}): Prom
   const settings = trainSettings(options);
   // Under another launcher, rank 0 may have started the run by the time a slower rank looks.
   if (!isLaunched()) checkUsable(settings);
-  await start({ kind: 'train', settings }, hooks);
+  await start({ kind: 'train', settings }, options, hooks);
 }
 
 /** Does what `shardline eval` does. */
 export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<Evaluation> {
-  return (await start({ kind: 'eval', settings: evalSettings(options) }, hooks)) as Evaluation;
+  return (await start({ kind: 'eval', settings: evalSettings(options) }, options, hooks)) as Evaluation;
 }

@@ -15,11 +15,16 @@ import {
   toggle,
   wholeFrom,
 } from './option-types.js';
+import { choosePlacement, type Placement, precisionOfRun } from './placement.js';
 
 export const MODEL_OPTIONS = {
   model: described(text, 'M', 'a Hugging Face model folder or Hub id'),
   revision: described(text.optional(), 'R', 'a branch, tag or commit on the Hub'),
-  precision: described(oneOf('f32', 'bf16').default('f32'), 'f32|bf16', 'the type of the weights and activations'),
+  precision: described(
+    oneOf('f32', 'bf16').optional(),
+    'f32|bf16',
+    'the type of weights and activations (default: bf16 on a GPU, else f32)',
+  ),
   ...ADAPTER_OPTIONS,
 };
 
@@ -36,8 +41,13 @@ export const DATA_OPTIONS = {
 export const LAYOUT_OPTIONS = {
   ranks: described(wholeFrom(1).optional(), 'N', 'processes to shard the model over (default: 1)'),
   expertParallel: described(wholeFrom(1).default(1), 'E', "ranks that share each layer's experts"),
-  device: described(oneOf('auto', 'cpu', 'cuda').default('auto'), 'auto|cpu', 'where to compute'),
-  transport: described(oneOf('auto', 'shm', 'mpi', 'nccl').default('auto'), 'auto|shm', 'how ranks exchange tensors'),
+  device: described(oneOf('auto', 'cpu', 'cuda').default('auto'), 'auto|cpu|cuda', 'where to compute'),
+  tf32: described(toggle.default(false), undefined, "let a GPU's f32 matrix products round their inputs, for speed"),
+  transport: described(
+    oneOf('auto', 'shm', 'mpi', 'nccl').default('auto'),
+    'auto|shm|nccl',
+    'how ranks exchange tensors',
+  ),
   threads: described(wholeFrom(1).optional(), 'N', 'threads per rank (default: the cores, divided among the ranks)'),
   microBatchTokens: described(wholeFrom(1).default(2048), 'N', 'the most tokens in one forward pass'),
   timeout: described(positive.default(1800), 'SECONDS', 'the longest wait for a peer'),
@@ -106,8 +116,8 @@ export const TRAIN_SCHEMA = z.strictObject({
 export type TrainOptions = z.input<typeof TRAIN_SCHEMA>;
 /** The flags of `shardline eval`, in camel case. */
 export type EvalOptions = z.input<typeof EVAL_SCHEMA>;
-export type TrainSettings = z.output<typeof TRAIN_SCHEMA>;
-export type EvalSettings = z.output<typeof EVAL_SCHEMA>;
+export type TrainSettings = z.output<typeof TRAIN_SCHEMA> & Placement;
+export type EvalSettings = z.output<typeof EVAL_SCHEMA> & Placement;
 
 const DEFAULT_BATCH_SIZE = 8;
 
@@ -148,21 +158,9 @@ export function parseOptions<S extends z.ZodObject>(schema: S, options: unknown)
   throw badOption(`${flagOf(name)} is ${JSON.stringify(given)}, but takes ${issues[0]?.message}`);
 }
 
-export function checkDevice(device: EvalSettings['device']): void {
-  if (device === 'cuda') throw new ShardlineError('unsupported', 'this build has no CUDA back end; use --device cpu');
-}
-
-function checkLayout({ device, transport }: EvalSettings): void {
-  checkDevice(device);
-  if (transport !== 'auto' && transport !== 'shm') {
-    throw new ShardlineError('unsupported', `this build has no ${transport} transport; use --transport shm`);
-  }
-}
-
 export function evalSettings(options: EvalOptions): EvalSettings {
   const settings = parseOptions(EVAL_SCHEMA, options);
-  checkLayout(settings);
-  return settings;
+  return { ...settings, ...choosePlacement(settings) };
 }
 
 export const ALTERNATIVES = [
@@ -181,7 +179,6 @@ const APPLIES_TO = {
 
 export function trainSettings(options: TrainOptions): TrainSettings {
   const settings = parseOptions(TRAIN_SCHEMA, options);
-  checkLayout(settings);
   checkAdapterFlags(settings, flagOf);
   for (const [a, b] of ALTERNATIVES) {
     if (settings[a] !== undefined && settings[b] !== undefined)
@@ -199,5 +196,6 @@ export function trainSettings(options: TrainOptions): TrainSettings {
   const betas = settings.optimizer === 'adan' ? 3 : 2;
   if (settings.betas && settings.betas.length !== betas)
     throw badOption(`--betas takes ${betas} numbers for ${settings.optimizer}`);
-  return settings;
+  const precision = settings.precision ?? (settings.resume ? precisionOfRun(settings.out) : undefined);
+  return { ...settings, ...choosePlacement({ ...settings, precision }) };
 }

@@ -111,8 +111,8 @@ export class RunFolder implements Disposable {
     const held = parameters.reduce((total, { region }) => total + region.length, 0);
     const own = { rank: group.rank, host: hostname(), pid: process.pid, parameters: held };
     const ranks = exchangeJson(group, 'the ranks of a run', own);
-    const { expertParallel } = options;
-    this.#run = { options, device: 'cpu', transport: group.transport, expertParallel, ranks, ...run };
+    const { device, transport, expertParallel } = options;
+    this.#run = { options, device, transport, expertParallel, ranks, ...run };
     this.#describe(false);
     this.#write(METRICS_FILE, (path) => {
       this.checkpoints.clearLeftovers();

@@ -6,7 +6,7 @@ import { loadDecoder } from '../models/load.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { native } from '../native/index.js';
 import { readText } from '../records/files.js';
-import { setThreads } from '../tensor/index.js';
+import { setTf32, setThreads } from '../tensor/index.js';
 import { applyAdapterSettings } from './adapters.js';
 import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
@@ -37,13 +37,22 @@ export function checkRanks({ ranks, expertParallel }: EvalSettings, running: num
 export function makeMesh(settings: EvalSettings, group: Group): Mesh {
   checkRanks(settings, group.size);
   if (settings.threads !== undefined) setThreads(settings.threads);
+  if (settings.device === 'cuda') setTf32(settings.tf32);
   return new Mesh(group, { expertParallel: settings.expertParallel });
 }
 
-export function describeLayout({ world, expert }: Mesh): string {
+export function describeLayout({ world, expert }: Mesh, { device, transport, precision }: EvalSettings): string {
   const { simd, threads } = native.cpuSettings();
-  const parts = [`cpu (${simd})`, `${counted(world.size, 'rank')} × ${counted(threads, 'thread')}`];
-  if (world.size > 1) parts.push(`over ${world.transport}`);
+  const ranks = counted(world.size, 'rank');
+  const gpus = device === 'cuda' ? native.gpus(true) : [];
+  const parts = gpus[0]
+    ? [
+        `cuda (${gpus[0].name})`,
+        precision,
+        world.size > gpus.length ? `${ranks} sharing ${counted(gpus.length, 'GPU')}` : ranks,
+      ]
+    : [`cpu (${simd})`, `${ranks} × ${counted(threads, 'thread')}`];
+  if (world.size > 1) parts.push(`over ${transport}`);
   if (expert.size > 1) parts.push(`expert-parallel ${expert.size}`);
   return parts.join(', ');
 }

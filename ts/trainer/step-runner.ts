@@ -5,6 +5,7 @@ import { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer, Schedule } from '../optim/index.js';
 import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
 import { scope, type Tensor, tensor } from '../tensor/index.js';
+import { LaterItem } from '../tensor/later-item.js';
 import * as ops from '../tensor/ops/general.js';
 import type { StepSoFar } from './checkpoint-state.js';
 import type { StepMetrics } from './events.js';
@@ -43,7 +44,7 @@ export class StepRunner implements Disposable {
     if (!resumed) return;
     const { lossSum, expertLoad, inputTokens, seconds } = resumed.state.stepSoFar;
     this.schedule.position = resumed.state.step;
-    this.#lossSum = tensor(lossSum, { dtype: 'f64' }).keep();
+    this.#lossSum = tensor(lossSum, { dtype: 'f64', device: settings.device }).keep();
     [this.#inputTokens, this.#seconds] = [inputTokens, seconds];
     if (mesh.data.rank === 0) this.#expertLoad = expertLoad;
   }
@@ -54,10 +55,10 @@ export class StepRunner implements Disposable {
   }
 
   /** Collective. */
-  stepSoFar(): StepSoFar {
+  stepSoFar(lossSum = this.#lossSum?.item() ?? 0): StepSoFar {
     const loads = exchangeJson(this.mesh.data, 'the expert load', this.#expertLoad);
     const expertLoad = loads.reduce(addLoads);
-    return { lossSum: this.#lossSum?.item() ?? 0, expertLoad, inputTokens: this.#inputTokens, seconds: this.#seconds };
+    return { lossSum, expertLoad, inputTokens: this.#inputTokens, seconds: this.#seconds };
   }
 
   runWave(wave: Wave): void {
@@ -85,12 +86,14 @@ export class StepRunner implements Disposable {
   finishStep(): StepMetrics {
     const began = performance.now();
     const { factor } = this.schedule;
+    // It arrives with the gradient's norm, so that the step waits for the device only once.
+    using summed = this.#lossSum && new LaterItem(this.#lossSum);
     const { result, count } = scope(() => {
       const { gradients, count, empty } = this.window.finish();
       return { result: empty ? undefined : this.optimizer.step(gradients, { lrFactor: factor }), count: Number(count) };
     });
     this.schedule.advance();
-    const { lossSum, expertLoad } = this.stepSoFar();
+    const { lossSum, expertLoad } = this.stepSoFar(summed?.read());
     const seconds = this.#seconds + (performance.now() - began) / 1000;
     const metrics: StepMetrics = {
       step: this.schedule.position,

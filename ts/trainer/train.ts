@@ -36,7 +36,7 @@ function exportResult(decoder: PretrainedDecoder, optimizer: Optimizer, task: Ra
 /** One rank's part of `shardline train`. */
 export async function trainOnRank(task: RankTask<TrainSettings>, signals: SignalWatch): Promise<void> {
   const { settings, group, report, modelFolder } = task;
-  const { seed, shuffle, batchTokens, recompute } = settings;
+  const { seed, shuffle, batchTokens, recompute, device } = settings;
   const mesh = makeMesh(settings, group);
   using decoder = await openModel(task);
   const examples = await readExamples(settings, decoder, report);
@@ -58,7 +58,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
   // A checkpoint replaces the trained weights, so their files need not be read.
   const replaced = checkpoints.length > 0 ? decoder.parameters().filter(({ trainable }) => trainable) : [];
   for (const parameter of replaced) parameter.reset({ initializer: constant(0) });
-  const model = shardDecoder(decoder, mesh, { seed, recompute });
+  const model = shardDecoder(decoder, mesh, { seed, recompute, device });
   const resumed = checkpoints.length > 0 ? await resumeFrom(checkpoints, model, request) : undefined;
   const steps = stepsFrom(resumed?.state);
   using runner = new StepRunner(model, mesh, examples, settings, steps, resumed);
@@ -67,7 +67,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
   folder.start(settings, model.parameters(), { identity, steps }, runner.step);
   const trained = model.parameters().reduce((total, { trainable, size }) => total + (trainable ? size : 0), 0);
   const length = `${counted(trained, 'parameter')} for ${counted(steps, 'step')}`;
-  report({ type: 'note', message: `training ${length} on ${describeLayout(mesh)}` });
+  report({ type: 'note', message: `training ${length} on ${describeLayout(mesh, settings)}` });
   if (resumed) report({ type: 'note', message: `resuming from ${resumed.path}` });
 
   using saver = new Saver(folder, settings, signals, report, resumed?.path);

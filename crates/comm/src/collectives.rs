@@ -2,7 +2,6 @@
 
 use shardline_core::{DType, Result, Tensor, check, element_count, ensure, error};
 
-use crate::job::Call;
 use crate::{Collective, GatherPart, Group, ReduceOp, ReducePart, Work};
 
 impl Group {
@@ -38,7 +37,7 @@ impl Group {
         let shape = [&[rows / size], row].concat();
         self.run("reduceScatter", label, &format!("{input:?}"), input, &shape, |full, shard| {
             let part = ReducePart { length: full.len(), full: Some(full), shard, accumulate: false };
-            Collective::ReduceScatter { parts: vec![part], given: vec![vec![true]; size] }
+            Collective::ReduceScatter { parts: vec![part], given: Vec::new() }
         })
     }
 
@@ -67,13 +66,11 @@ impl Group {
         };
         let (sent, received) = (total(send)?, total(receive)?);
         ensure!(sent == rows, Shape, "allToAll: the counts {send:?} send {sent} rows, but {input:?} has {rows}");
-        let output = self.result_for(input, &[&[received], row].concat())?;
+        let output = result_for(input, &[&[received], row].concat())?;
         let description = self.describe("allToAll", label, &format!("rows of {}{row:?}", input.dtype()));
-        let payload = send.iter().chain(receive).flat_map(|&count| (count as u64).to_le_bytes()).collect();
-        let (input, send, receive, members) = (input.clone(), send.to_vec(), receive.to_vec(), self.members.clone());
+        let (input, send, receive) = (input.clone(), send.to_vec(), receive.to_vec());
         let collective = Collective::AllToAll { input, output: output.clone(), send, receive };
-        let complete = move |counts: Vec<Vec<u8>>| count_mismatch(&members, &counts).map_or(Ok(collective), Err);
-        self.job.launch(&self.members, Call { description, payload, complete }, true)?.wait()?;
+        self.job.launch(&self.members, description, collective, true)?.wait()?;
         Ok(output)
     }
 
@@ -82,13 +79,12 @@ impl Group {
     pub fn start_gather(&self, label: &str, parts: &[(Tensor, Vec<usize>)]) -> Result<(Work, Vec<Tensor>)> {
         let part = |(shard, shape): &(Tensor, Vec<usize>)| {
             self.check_slot("startGather", shard, element_count(shape)?)?;
-            Ok(GatherPart { shard: shard.clone(), full: self.result_for(shard, shape)? })
+            Ok(GatherPart { shard: shard.clone(), full: result_for(shard, shape)? })
         };
         let parts = parts.iter().map(part).collect::<Result<Vec<_>>>()?;
         let wholes: Vec<_> = parts.iter().map(|part| part.full.clone()).collect();
         let description = self.describe("startGather", label, &format!("{wholes:?}"));
-        let call = Call { description, payload: Vec::new(), complete: |_| Ok(Collective::Gather(parts)) };
-        Ok((self.job.launch(&self.members, call, false)?, wholes))
+        Ok((self.job.launch(&self.members, description, Collective::Gather(parts), false)?, wholes))
     }
 
     /// Starts one reduce-scatter of many f32 parts, into shards of f32 or f64 that nothing else uses until it is done.
@@ -97,7 +93,6 @@ impl Group {
         for (index, ReducePart { full, length, shard, .. }) in parts.iter().enumerate() {
             check::dtype(OP, "a shard", shard, &[DType::F32, DType::F64])?;
             check::same_device(OP, shard, full)?;
-            check_host(shard)?;
             self.check_slot(OP, shard, *length)?;
             check::disjoint(OP, shard, parts.iter().filter_map(|part| part.full.as_ref()))?;
             check::disjoint(OP, shard, parts[..index].iter().map(|part| &part.shard))?;
@@ -108,12 +103,7 @@ impl Group {
         }
         let lengths: Vec<_> = parts.iter().map(|part| part.length).collect();
         let description = self.describe(OP, label, &format!("f32 lengths {lengths:?}"));
-        let payload = parts.iter().map(|part| u8::from(part.full.is_some())).collect();
-        let complete = |flags: Vec<Vec<u8>>| {
-            let given = flags.iter().map(|flags| flags.iter().map(|&flag| flag != 0).collect()).collect();
-            Ok(Collective::ReduceScatter { parts, given })
-        };
-        self.job.launch(&self.members, Call { description, payload, complete }, false)
+        self.job.launch(&self.members, description, Collective::ReduceScatter { parts, given: Vec::new() }, false)
     }
 
     /// Runs a blocking collective from `input` to a new tensor of `shape`.
@@ -126,17 +116,10 @@ impl Group {
         shape: &[usize],
         collective: impl FnOnce(Tensor, Tensor) -> Collective,
     ) -> Result<Tensor> {
-        let output = self.result_for(input, shape)?;
-        let (description, collective) =
-            (self.describe(kind, label, arguments), collective(input.clone(), output.clone()));
-        let call = Call { description, payload: Vec::new(), complete: |_| Ok(collective) };
-        self.job.launch(&self.members, call, true)?.wait()?;
+        let output = result_for(input, shape)?;
+        let collective = collective(input.clone(), output.clone());
+        self.job.launch(&self.members, self.describe(kind, label, arguments), collective, true)?.wait()?;
         Ok(output)
-    }
-
-    fn result_for(&self, input: &Tensor, shape: &[usize]) -> Result<Tensor> {
-        check_host(input)?;
-        Tensor::empty(input.device(), shape, input.dtype())
     }
 
     fn root_rank(&self, op: &str, root: usize) -> Result<usize> {
@@ -153,10 +136,8 @@ impl Group {
     }
 }
 
-fn check_host(tensor: &Tensor) -> Result<()> {
-    let device = tensor.device();
-    ensure!(device.is_host(), Device, "collectives need host memory, but {tensor:?} is on {}", device.name());
-    Ok(())
+fn result_for(input: &Tensor, shape: &[usize]) -> Result<Tensor> {
+    Tensor::empty(input.device(), shape, input.dtype())
 }
 
 fn check_reducible(op: &str, input: &Tensor, reduction: ReduceOp) -> Result<()> {
@@ -168,18 +149,4 @@ fn check_reducible(op: &str, input: &Tensor, reduction: ReduceOp) -> Result<()> 
 fn split_rows<'a>(op: &str, input: &'a Tensor) -> Result<(usize, &'a [usize])> {
     let split = input.shape().split_first().map(|(&rows, row)| (rows, row));
     split.ok_or_else(|| error!(Shape, "{op}: {input:?} has no first dimension to split"))
-}
-
-/// `counts` holds each member's send counts and then its receive counts.
-fn count_mismatch(members: &[usize], counts: &[Vec<u8>]) -> Option<String> {
-    let size = members.len();
-    let count = |member: usize, index: usize| u64::from_le_bytes(counts[member].as_chunks().0[index]);
-    (0..size).flat_map(|from| (0..size).map(move |to| (from, to))).find_map(|(from, to)| {
-        let (sent, expected, from, to) = (count(from, to), count(to, size + from), members[from], members[to]);
-        (sent != expected).then(|| {
-            format!(
-                "rank {from} sends {sent} rows to rank {to}, but rank {to} expects {expected} rows from rank {from}"
-            )
-        })
-    })
 }

@@ -58,7 +58,7 @@ pub trait Control: Send + Sync {
 
     fn has_left(&self, peer: usize) -> bool;
 
-    /// Whether `peer` has ended without leaving. Only the watchdog asks, so this may be slow.
+    /// Whether `peer` has ended without leaving. This may be slow.
     fn has_died(&self, peer: usize) -> bool;
 
     /// Replaces this rank's notice, which is at most 4,000 bytes long.
@@ -71,6 +71,13 @@ pub trait Control: Send + Sync {
 impl dyn Control + '_ {
     pub(crate) fn check(&self) -> Result<()> {
         self.failure().map_or(Ok(()), |failure| Err(failure.to_error()))
+    }
+
+    /// Fails the job if a peer has died.
+    pub(crate) fn check_peers(&self) {
+        if let Some(peer) = (0..self.size()).find(|&peer| self.has_died(peer)) {
+            self.blame(peer, "its process died; it was killed, ran out of memory or crashed".into());
+        }
     }
 
     pub(crate) fn disagree(&self, message: String) -> Error {

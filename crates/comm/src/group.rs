@@ -5,7 +5,7 @@ use shardline_core::{Result, ensure, error};
 
 use crate::control::lock;
 use crate::job::Job;
-use crate::{Control, Failure, Transport, shm};
+use crate::{Control, Failure, GpuRoute, Transport, shm};
 
 /// Some ranks of a job, in an order. Groups with the same list of ranks are the same group.
 ///
@@ -78,6 +78,11 @@ impl Group {
         let control = &self.job.order.control;
         control.fail(Failure::of_rank(control.rank(), message));
         let _ = self.job.drain();
+    }
+
+    /// Chooses how this rank's GPU tensors travel. All ranks must choose alike.
+    pub fn set_gpu_route(&self, route: GpuRoute) {
+        *lock(&self.job.gpu_route) = Some(route);
     }
 
     /// Sets how long any collective of this rank may wait.

@@ -1,32 +1,45 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use shardline_core::{Error, Result};
+use shardline_core::{DeviceRef, Error, Result, error};
+use shardline_cuda::Cuda;
 
 use crate::control::lock;
+use crate::nccl::{NcclTransport, Plan, Prepared};
 use crate::order::{Order, brief};
 use crate::queue::{Queue, spawn};
+use crate::staged::run_staged;
 use crate::{Collective, Control, DEFAULT_TIMEOUT, Transport, Work, watchdog};
+
+/// How GPU tensors travel.
+#[derive(Clone, Copy)]
+pub struct GpuRoute {
+    /// NCCL carries them if this process sees at least so many GPUs.
+    pub gpus_for_nccl: usize,
+    /// Otherwise they are copied here, as are those of a collective that has tensors on both.
+    pub host: DeviceRef,
+}
 
 /// What a rank's groups share: its channels and its threads.
 pub struct Job {
     pub order: Arc<Order>,
     pub transport: Arc<dyn Transport>,
     pub timeout: Arc<Mutex<Duration>>,
+    pub gpu_route: Mutex<Option<GpuRoute>>,
+    nccl: OnceLock<Result<Arc<NcclTransport>>>,
     /// Locked from an announcement to its launch, so that the two orders are the same.
     queue: Mutex<Queue>,
     _stops_watchdog: Sender<()>,
 }
 
-/// A tensor collective that is about to be announced.
-pub struct Call<F> {
-    /// Must be the same on all members.
-    pub description: Arc<str>,
-    pub payload: Vec<u8>,
-    /// Makes the collective from all members' payloads, or says how they disagree.
-    pub complete: F,
+/// What remains to be done once the members agree.
+enum Route {
+    Host,
+    Staged(DeviceRef),
+    Nccl(Arc<NcclTransport>, Prepared),
+    Done,
 }
 
 impl Job {
@@ -38,7 +51,8 @@ impl Job {
             let (order, timeout) = (order.clone(), timeout.clone());
             spawn("shardline-watch", move || watchdog::watch(&order, &timeout, &stopped))?;
         }
-        Ok(Self { order, transport, timeout, queue: Mutex::new(Queue::new(has_peers)?), _stops_watchdog: stop })
+        let (queue, (gpu_route, nccl)) = (Mutex::new(Queue::new(has_peers)?), Default::default());
+        Ok(Self { order, transport, timeout, gpu_route, nccl, queue, _stops_watchdog: stop })
     }
 
     pub fn exchange(&self, members: &Arc<[usize]>, description: &Arc<str>, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -48,38 +62,89 @@ impl Job {
         payloads
     }
 
-    pub fn launch<F>(&self, members: &Arc<[usize]>, call: Call<F>, will_wait: bool) -> Result<Work>
-    where
-        F: FnOnce(Vec<Vec<u8>>) -> std::result::Result<Collective, String> + Send + 'static,
-    {
-        let Call { description, payload, complete } = call;
-        let queue = lock(&self.queue);
+    fn route(&self, members: &Arc<[usize]>, collective: &mut Collective, payload: &mut Vec<u8>) -> Result<Route> {
+        let on_host: Vec<_> = collective.tensors_mut().iter().map(|(tensor, _)| tensor.device().is_host()).collect();
+        let Some(cuda) = Cuda::opened().filter(|_| on_host.contains(&false)) else { return Ok(Route::Host) };
+        let GpuRoute { gpus_for_nccl, host } =
+            lock(&self.gpu_route).ok_or_else(|| error!(Device, "this job was not set up for GPU tensors"))?;
+        if on_host.contains(&true) || (cuda.visible_gpus() < gpus_for_nccl && members.len() > 1) {
+            return Ok(Route::Staged(host));
+        }
+        let rank = members.iter().position(|&member| member == self.order.control.rank()).expect("a member");
+        let plan = Plan::new(collective, rank, members.len())?;
+        if members.len() == 1 {
+            return plan.run_alone().map(|()| Route::Done);
+        }
+        let nccl = self.nccl.get_or_init(|| NcclTransport::start(cuda, self.order.clone())).clone()?;
+        Ok(Route::Nccl(nccl.clone(), nccl.prepare(members, plan, payload)?))
+    }
+
+    /// Announces a tensor collective, whose `description` must be the same on all members, and queues it.
+    pub fn launch(
+        &self,
+        members: &Arc<[usize]>,
+        mut description: Arc<str>,
+        mut collective: Collective,
+        will_wait: bool,
+    ) -> Result<Work> {
+        let (queue, mut payload) = (lock(&self.queue), collective.payload());
+        self.order.control.check()?;
+        let route = self.route(members, &mut collective, &mut payload)?;
+        let nccl = if let Route::Nccl(nccl, _) = &route { Some(nccl.clone()) } else { None };
+        if nccl.is_some() {
+            // Members whose tensors are on different kinds of device must not each wait on a transport of their own.
+            description = format!("{description} over NCCL").into();
+        }
         let id = self.order.announce(members, &description, &payload)?;
         let (order, transport, members) = (self.order.clone(), self.transport.clone(), members.clone());
         let task = move || {
-            let control = &*order.control;
+            let (control, ends_later) = (&*order.control, matches!(route, Route::Nccl(..)));
             let run = || {
-                let operation = brief(&description);
-                let disagree = |how| control.disagree(format!("{operation}: {how}"));
-                transport.run(&members, &complete(order.agree(id)?).map_err(disagree)?, &operation)
+                let (operation, mut payloads) = (brief(&description), order.agree(id)?);
+                let unique_id = if let Route::Nccl(_, prepared) = &route {
+                    NcclTransport::take_id(prepared, &mut payloads[0])
+                } else {
+                    None
+                };
+                collective
+                    .settle(&members, &payloads)
+                    .map_err(|how| control.disagree(format!("{operation}: {how}")))?;
+                let on_host = |collective: &Collective| transport.run(&members, collective, &operation);
+                match route {
+                    Route::Host => on_host(&collective),
+                    Route::Staged(host) => run_staged(collective, host, on_host),
+                    Route::Nccl(nccl, prepared) => nccl.enqueue(id, &members, prepared, unique_id),
+                    Route::Done => Ok(()),
+                }
             };
             let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| Err(Error::from_panic(&*panic)));
-            order.finish(id);
+            if !ends_later || outcome.is_err() {
+                order.finish(id);
+            }
             outcome.map_err(|error| control.blame(control.rank(), error.message))
         };
-        Ok(queue.launch(Box::new(task), will_wait))
+        let work = queue.launch(Box::new(task), will_wait);
+        Ok(match nccl {
+            Some(nccl) => work.then(move || nccl.join(id)),
+            None => work,
+        })
+    }
+
+    fn started_nccl(&self) -> Option<&NcclTransport> {
+        self.nccl.get()?.as_deref().ok()
     }
 
     /// Waits for all tensor collectives launched so far.
     pub fn drain(&self) -> Result<()> {
         let latest = lock(&self.queue).latest();
-        latest.wait()
+        latest.wait().and(self.started_nccl().map_or(Ok(()), NcclTransport::drain))
     }
 
     pub fn leave(&self) {
         // Peers may wait for collectives that this rank launched and dropped. If one fails, the job has its error.
         let _ = self.drain();
         self.order.control.leave();
+        self.started_nccl().inspect(|nccl| nccl.close());
     }
 }
 

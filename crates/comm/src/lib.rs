@@ -8,15 +8,18 @@ mod control;
 mod group;
 mod interrupt;
 mod job;
+mod nccl;
 mod order;
 mod queue;
 pub mod shm;
+mod staged;
 mod transport;
 mod watchdog;
 
 pub use control::{Control, Failure};
 pub use group::Group;
 pub use interrupt::{exit_on_second_interrupt, leave_interrupts_to_host};
+pub use job::GpuRoute;
 pub use queue::Work;
 pub use shm::run_threads;
 pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};

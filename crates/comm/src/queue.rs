@@ -43,9 +43,15 @@ impl Progress {
 pub struct Work {
     progress: Arc<Progress>,
     number: u64,
+    sequel: Option<Box<dyn Fn() -> Result<()> + Send>>,
 }
 
 impl Work {
+    /// Has `wait` end with `sequel`.
+    pub(crate) fn then(self, sequel: impl Fn() -> Result<()> + Send + 'static) -> Self {
+        Self { sequel: Some(Box::new(sequel)), ..self }
+    }
+
     /// Whether `wait` would return at once.
     pub fn is_done(&self) -> bool {
         lock(&self.progress.counts).finished >= self.number
@@ -54,9 +60,10 @@ impl Work {
     pub fn wait(&self) -> Result<()> {
         let Progress { counts, changed } = &*self.progress;
         let counts = changed.wait_while(lock(counts), |counts| counts.finished < self.number);
-        match &counts.unwrap_or_else(PoisonError::into_inner).failed {
-            Some((first, error)) if *first <= self.number => Err(error.clone()),
-            _ => Ok(()),
+        let failed = counts.unwrap_or_else(PoisonError::into_inner).failed.clone();
+        match failed {
+            Some((first, error)) if first <= self.number => Err(error),
+            _ => self.sequel.as_ref().map_or(Ok(()), |sequel| sequel()),
         }
     }
 }
@@ -93,7 +100,7 @@ impl Queue {
 
     /// Done when everything launched so far is.
     pub fn latest(&self) -> Work {
-        Work { progress: self.progress.clone(), number: lock(&self.progress.counts).launched }
+        Work { progress: self.progress.clone(), number: lock(&self.progress.counts).launched, sequel: None }
     }
 }
 

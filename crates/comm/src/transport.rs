@@ -48,7 +48,7 @@ pub struct ReducePart {
 /// A collective whose arguments have been checked. Roots and counts go by index in the group.
 pub enum Collective {
     Gather(Vec<GatherPart>),
-    /// `given[member][part]` says whether that member has a `full` for that part.
+    /// `given[member][part]` says whether that member has a `full` for that part. It is filled in when they agree.
     ReduceScatter {
         parts: Vec<ReducePart>,
         given: Vec<Vec<bool>>,
@@ -78,7 +78,72 @@ pub enum Collective {
     },
 }
 
-/// Moves tensors. A job runs one collective at a time, in launch order, once all members have agreed on it; the
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Read,
+    Written,
+    Updated,
+}
+
+impl Collective {
+    /// What the other members must know of this one's arguments.
+    pub(crate) fn payload(&self) -> Vec<u8> {
+        match self {
+            Self::ReduceScatter { parts, .. } => parts.iter().map(|part| u8::from(part.full.is_some())).collect(),
+            Self::AllToAll { send, receive, .. } => {
+                send.iter().chain(receive).flat_map(|&count| (count as u64).to_le_bytes()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Takes in all members' payloads, or says how they disagree.
+    pub(crate) fn settle(&mut self, members: &[usize], payloads: &[Vec<u8>]) -> std::result::Result<(), String> {
+        match self {
+            Self::ReduceScatter { given, .. } => {
+                *given = payloads.iter().map(|flags| flags.iter().map(|&flag| flag != 0).collect()).collect();
+                Ok(())
+            }
+            Self::AllToAll { .. } => count_mismatch(members, payloads).map_or(Ok(()), Err),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn tensors_mut(&mut self) -> Vec<(&mut Tensor, Role)> {
+        match self {
+            Self::Gather(parts) => parts
+                .iter_mut()
+                .flat_map(|part| [(&mut part.shard, Role::Read), (&mut part.full, Role::Written)])
+                .collect(),
+            Self::ReduceScatter { parts, .. } => (parts.iter_mut())
+                .flat_map(|ReducePart { full, shard, accumulate, .. }| {
+                    let written = (shard, if *accumulate { Role::Updated } else { Role::Written });
+                    full.iter_mut().map(|full| (full, Role::Read)).chain([written])
+                })
+                .collect(),
+            Self::AllReduce { input, output, .. }
+            | Self::Broadcast { input, output, .. }
+            | Self::Reduce { input, output, .. }
+            | Self::AllToAll { input, output, .. } => vec![(input, Role::Read), (output, Role::Written)],
+        }
+    }
+}
+
+/// `counts` holds each member's send counts and then its receive counts.
+fn count_mismatch(members: &[usize], counts: &[Vec<u8>]) -> Option<String> {
+    let size = members.len();
+    let count = |member: usize, index: usize| u64::from_le_bytes(counts[member].as_chunks().0[index]);
+    (0..size).flat_map(|from| (0..size).map(move |to| (from, to))).find_map(|(from, to)| {
+        let (sent, expected, from, to) = (count(from, to), count(to, size + from), members[from], members[to]);
+        (sent != expected).then(|| {
+            format!(
+                "rank {from} sends {sent} rows to rank {to}, but rank {to} expects {expected} rows from rank {from}"
+            )
+        })
+    })
+}
+
+/// Moves host tensors. A job runs one collective at a time, in launch order, once all members have agreed on it; the
 /// caller does not wait for that, but gets a [`crate::Work`].
 pub trait Transport: Send + Sync {
     fn name(&self) -> &'static str;

@@ -26,9 +26,7 @@ pub fn watch(order: &Order, timeout: &Arc<Mutex<Duration>>, stop: &Receiver<()>)
     let (mut watched, mut waited, mut last_tick) = (None, Duration::ZERO, Instant::now());
     while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) && control.failure().is_none() {
         let tick = std::mem::replace(&mut last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
-        if let Some(peer) = (0..control.size()).find(|&peer| control.has_died(peer)) {
-            control.blame(peer, "its process died; it was killed, ran out of memory or crashed".into());
-        }
+        control.check_peers();
         let Some((oldest, silent)) = order.oldest() else { continue };
         if watched.replace(oldest.id) != Some(oldest.id) {
             control.post(&Notice::encode(&oldest));

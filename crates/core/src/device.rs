@@ -1,8 +1,13 @@
+use std::sync::{Mutex, PoisonError};
+
 use crate::ops::{general::GeneralKernels, layers::LayerKernels, products::ProductKernels, update::UpdateKernels};
 use crate::{Result, Tensor};
 
 /// Devices live as long as the process, so buffers need not keep them alive.
 pub type DeviceRef = &'static dyn Device;
+
+/// Returns the bytes of a download that was started earlier.
+pub type Download = Box<dyn FnOnce() -> Result<Vec<u8>>>;
 
 /// Memory and kernels. The functions in [`crate::ops`] check all arguments before they call a kernel.
 pub trait Device: GeneralKernels + LayerKernels + ProductKernels + UpdateKernels + Send + Sync {
@@ -23,6 +28,22 @@ pub trait Device: GeneralKernels + LayerKernels + ProductKernels + UpdateKernels
 
     /// Copies `source` into `bytes`, which has the same size.
     fn download(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()>;
+
+    /// Starts a download of a few bytes. Finishing it after a later download takes no second wait for the device.
+    fn start_download(&self, source: &Tensor) -> Result<Download> {
+        let bytes = source.to_bytes()?;
+        Ok(Box::new(|| Ok(bytes)))
+    }
+
+    /// Fixes the moment whose values [`Self::download_snapshot`] reads.
+    fn begin_snapshot(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Downloads a tensor that has not changed since the snapshot began, without waiting for later work or delaying it.
+    fn download_snapshot(&self, source: &Tensor, bytes: &mut [u8]) -> Result<()> {
+        self.download(source, bytes)
+    }
 
     fn memory_use(&self) -> MemoryUse;
 
@@ -48,11 +69,21 @@ pub struct Block {
     device: DeviceRef,
     address: usize,
     bytes: usize,
+    /// Limits on the integers in the block, where the host knows some. They spare a wait for the device.
+    bounds: Mutex<Option<(i64, i64)>>,
 }
 
 impl Block {
     pub fn allocate(device: DeviceRef, bytes: usize) -> Result<Self> {
-        Ok(Self { device, address: device.allocate(bytes)?, bytes })
+        Ok(Self { device, address: device.allocate(bytes)?, bytes, bounds: Mutex::default() })
+    }
+
+    pub(crate) fn bounds(&self) -> Option<(i64, i64)> {
+        *self.bounds.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn set_bounds(&self, bounds: Option<(i64, i64)>) {
+        *self.bounds.lock().unwrap_or_else(PoisonError::into_inner) = bounds;
     }
 
     pub fn device(&self) -> DeviceRef {

@@ -7,13 +7,15 @@ pub mod check;
 mod device;
 mod dtype;
 mod error;
+mod free_ranges;
 mod handles;
 pub mod ops;
 pub mod random;
 mod tensor;
 
-pub use device::{Block, Device, DeviceRef, MemoryUse};
+pub use device::{Block, Device, DeviceRef, Download, MemoryUse};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use free_ranges::{FreeRanges, describe_bytes};
 pub use handles::{HandleTable, View};
-pub use tensor::{MAX_DIMS, Tensor, element_count};
+pub use tensor::{MAX_DIMS, Tensor, element_count, integer_bounds};

@@ -61,7 +61,8 @@ impl Stream {
 }
 
 /// Which elements dropout keeps, and what it multiplies them by.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub struct Dropout {
     /// Out of 2³¹, so that a probability of 1 fits.
     threshold: u32,

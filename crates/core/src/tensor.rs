@@ -37,7 +37,34 @@ impl Tensor {
         ensure!(needed * dtype.size() == bytes.len(), Shape, "shape {shape:?} needs {needed} values, but got {given}");
         let tensor = Self::empty(device, shape, dtype)?;
         device.upload(bytes, &tensor)?;
+        if !device.is_host() {
+            tensor.block.set_bounds(integer_bounds(dtype, bytes));
+        }
         Ok(tensor)
+    }
+
+    /// A copy on `device`, by way of the host.
+    pub fn to_device(&self, device: DeviceRef) -> Result<Self> {
+        const CHUNK_BYTES: usize = 16 << 20;
+        let (copy, size) = (Self::empty(device, &self.shape, self.dtype)?, self.dtype.size());
+        let mut buffer = vec![0; self.bytes().min(CHUNK_BYTES)];
+        for start in (0..self.bytes()).step_by(CHUNK_BYTES) {
+            let bytes = &mut buffer[..CHUNK_BYTES.min(self.bytes() - start)];
+            let shape = [bytes.len() / size];
+            self.view(start / size, &shape)?.read_bytes(bytes)?;
+            copy.view(start / size, &shape)?.write_bytes(bytes)?;
+        }
+        if self.bytes() <= CHUNK_BYTES {
+            copy.block.set_bounds(integer_bounds(self.dtype, &buffer));
+        }
+        Ok(copy)
+    }
+
+    /// Overwrites the raw elements.
+    pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
+        ensure!(bytes.len() == self.bytes(), Shape, "{self:?} has {} bytes, not {}", self.bytes(), bytes.len());
+        self.block.set_bounds(None);
+        self.device().upload(bytes, self)
     }
 
     pub fn from_slice<T: Element>(device: DeviceRef, shape: &[usize], values: &[T]) -> Result<Self> {
@@ -52,9 +79,17 @@ impl Tensor {
 
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(self.dtype == T::DTYPE, DType, "cannot read {self:?} as {}", T::DTYPE);
-        let mut values = Vec::new();
-        values.try_reserve_exact(self.len()).map_err(|_| error!(OutOfMemory, "no host memory to read {self:?}"))?;
-        values.resize(self.len(), T::zeroed());
+        self.read_as()
+    }
+
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.read_as()
+    }
+
+    fn read_as<T: Element>(&self) -> Result<Vec<T>> {
+        let (mut values, len) = (Vec::new(), self.bytes() / size_of::<T>());
+        values.try_reserve_exact(len).map_err(|_| error!(OutOfMemory, "no host memory to read {self:?}"))?;
+        values.resize(len, T::zeroed());
         self.read_bytes(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
@@ -99,6 +134,18 @@ impl Tensor {
     pub fn overlaps(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.block, &other.block)
             && self.offset.max(other.offset) < (self.offset + self.bytes()).min(other.offset + other.bytes())
+    }
+}
+
+/// The least and the greatest of some i32 or i64 values. Other types have none.
+pub fn integer_bounds(dtype: DType, bytes: &[u8]) -> Option<(i64, i64)> {
+    fn bounds(values: impl Iterator<Item = i64>) -> Option<(i64, i64)> {
+        values.map(|value| (value, value)).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+    }
+    match dtype {
+        DType::I32 => bounds(bytes.as_chunks().0.iter().map(|&word| i32::from_ne_bytes(word).into())),
+        DType::I64 => bounds(bytes.as_chunks().0.iter().map(|&word| i64::from_ne_bytes(word))),
+        _ => None,
     }
 }
 

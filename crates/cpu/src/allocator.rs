@@ -1,12 +1,8 @@
-//! A caching allocator: best fit with merging, over large reserved segments.
-//!
-//! Packed microbatches differ in length, so tensor sizes rarely repeat. Size classes would cache a set of blocks for
-//! each length; merging free neighbours keeps the memory held close to the peak in use.
+//! A caching allocator over large reserved segments.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use shardline_core::{MemoryUse, Result, ensure, error};
+use shardline_core::{FreeRanges, MemoryUse, Result, describe_bytes, ensure, error};
 
 use crate::system;
 
@@ -18,9 +14,8 @@ const LARGE_SEGMENT: usize = 16 << 30;
 
 #[derive(Default)]
 struct Arena {
-    /// Ranges that were used and are free again, by address and by size.
-    free_by_address: BTreeMap<usize, usize>,
-    free_by_size: BTreeSet<(usize, usize)>,
+    /// Ranges that were used and are free again.
+    free: FreeRanges,
     /// The part of the newest segment that was never used, and so takes no memory yet.
     untouched: std::ops::Range<usize>,
     held: usize,
@@ -28,19 +23,17 @@ struct Arena {
 
 impl Arena {
     fn take(&mut self, bytes: usize, segment: usize) -> Option<usize> {
-        if let Some(&(size, address)) = self.free_by_size.range((bytes, 0)..).next() {
-            self.unlist(address, size);
-            self.list(address + bytes, size - bytes);
+        if let Some(address) = self.free.take(bytes) {
             return Some(address);
         }
         // A free range that ends where the untouched part starts only needs to grow by the difference.
-        let reused = self.free_ending_at(self.untouched.start).map_or(0, |(_, size)| size);
+        let reused = self.free.size_ending_at(self.untouched.start);
         if bytes - reused > self.untouched.len() {
             self.add_segment(bytes, segment)?;
             return self.take(bytes, segment);
         }
         let address = self.untouched.start - reused;
-        self.unlist(address, reused);
+        self.free.remove(address, reused);
         self.untouched.start = address + bytes;
         self.held += bytes - reused;
         Some(address)
@@ -53,36 +46,6 @@ impl Arena {
             Some(start..start + size)
         })?;
         Some(())
-    }
-
-    fn give_back(&mut self, mut address: usize, mut bytes: usize) {
-        if let Some(&after) = self.free_by_address.get(&(address + bytes)) {
-            self.unlist(address + bytes, after);
-            bytes += after;
-        }
-        if let Some((start, before)) = self.free_ending_at(address) {
-            self.unlist(start, before);
-            (address, bytes) = (start, bytes + before);
-        }
-        self.list(address, bytes);
-    }
-
-    fn free_ending_at(&self, end: usize) -> Option<(usize, usize)> {
-        let (&address, &size) = self.free_by_address.range(..end).next_back()?;
-        (address + size == end).then_some((address, size))
-    }
-
-    fn list(&mut self, address: usize, bytes: usize) {
-        if bytes > 0 {
-            self.free_by_address.insert(address, bytes);
-            self.free_by_size.insert((bytes, address));
-        }
-    }
-
-    fn unlist(&mut self, address: usize, bytes: usize) {
-        if self.free_by_size.remove(&(bytes, address)) {
-            self.free_by_address.remove(&address);
-        }
     }
 }
 
@@ -101,10 +64,6 @@ fn rounded(bytes: usize) -> usize {
     bytes.max(1).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 
-fn mebibytes(bytes: usize) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
-}
-
 impl Allocator {
     pub fn new() -> Self {
         Self(Mutex::new(State { limit: system::usable_memory(), ..State::default() }))
@@ -119,11 +78,11 @@ impl Allocator {
         let mut state = self.state();
         let (live, limit) = (state.live, state.limit);
         let failure = |cause: String| {
-            let (asked, used) = (mebibytes(bytes), mebibytes(live));
+            let (asked, used) = (describe_bytes(bytes), describe_bytes(live));
             format!("cpu: cannot allocate {asked} with {used} in use: {cause}; use smaller microbatches or tensors")
         };
         let within_limit = live.saturating_add(bytes) <= limit;
-        ensure!(within_limit, OutOfMemory, "{}", failure(format!("the limit is {}", mebibytes(limit))));
+        ensure!(within_limit, OutOfMemory, "{}", failure(format!("the limit is {}", describe_bytes(limit))));
         let address = match bytes {
             ..LARGE_BLOCK => state.small.take(bytes, SMALL_SEGMENT),
             _ => state.large.take(bytes, LARGE_SEGMENT),
@@ -141,8 +100,8 @@ impl Allocator {
         let mut state = self.state();
         state.live -= bytes;
         match bytes {
-            ..LARGE_BLOCK => state.small.give_back(address, bytes),
-            _ => state.large.give_back(address, bytes),
+            ..LARGE_BLOCK => state.small.free.give_back(address, bytes),
+            _ => state.large.free.give_back(address, bytes),
         }
     }
 

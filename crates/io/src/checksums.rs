@@ -48,7 +48,7 @@ impl CheckedData<'_> {
         let element = target.dtype().size();
         ensure!(offset.is_multiple_of(element), Format, "{} holds a tensor that is not aligned", self.label);
         self.for_range(offset, target.bytes(), |done, bytes| {
-            target.device().upload(bytes, &target.view(done / element, &[bytes.len() / element])?)
+            target.view(done / element, &[bytes.len() / element])?.write_bytes(bytes)
         })
     }
 

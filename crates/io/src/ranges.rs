@@ -26,7 +26,7 @@ impl FileRange<'_> {
                 io::ErrorKind::UnexpectedEof => error!(Format, "cannot read {}: the file was cut short", self.label),
                 _ => error!(Io, "cannot read {}: {cause}", self.label),
             })?;
-            chunk.device().upload(bytes, staging.unwrap_or(chunk))?;
+            staging.unwrap_or(chunk).write_bytes(bytes)?;
             staging.map_or(Ok(()), |staging| copy_into(chunk, staging))
         })
     }

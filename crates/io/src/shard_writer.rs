@@ -42,7 +42,7 @@ impl State {
                 Run::Live(tensor) => {
                     let count = tensor.len().min(room.len() / tensor.dtype().size());
                     let head = tensor.view(0, &[count])?;
-                    head.read_bytes(&mut room[..head.bytes()])?;
+                    head.device().download_snapshot(&head, &mut room[..head.bytes()])?;
                     *tensor = tensor.view(count, &[tensor.len() - count])?;
                     (head.bytes(), tensor.len())
                 }
@@ -65,7 +65,7 @@ impl State {
         for run in &mut self.runs {
             let Run::Live(tensor) = run else { continue };
             let mut bytes = crate::system::fresh_memory(tensor.bytes())?;
-            tensor.read_bytes(&mut bytes)?;
+            tensor.device().download_snapshot(tensor, &mut bytes)?;
             *run = Run::Copied { bytes, taken: 0 };
         }
         Ok(())
@@ -96,6 +96,9 @@ impl ShardWriter {
     pub fn start(path: PathBuf, header: Vec<u8>, tensors: Vec<Tensor>) -> Result<Self> {
         let widest_first = tensors.is_sorted_by(|a, b| a.dtype().size() >= b.dtype().size());
         ensure!(widest_first, Argument, "a shard's tensors must be ordered by the width of their types");
+        let mut devices: Vec<_> = tensors.iter().map(Tensor::device).collect();
+        devices.dedup_by_key(|device| device.name());
+        devices.iter().try_for_each(|device| device.begin_snapshot())?;
         let runs = tensors.into_iter().map(Run::Live).collect();
         let shared = Arc::new(Shared { state: Mutex::new(State { runs, ..State::default() }), ..Shared::default() });
         let writer = Self(shared.clone());

@@ -18,7 +18,8 @@ pub fn cpu() -> core::Result<&'static Cpu> {
 pub fn device(name: &str) -> core::Result<DeviceRef> {
     match name {
         "cpu" => Ok(cpu()?),
-        _ => Err(error!(Device, "there is no device {name:?}; this build runs on \"cpu\"")),
+        "cuda" => Ok(crate::cuda::cuda()?),
+        _ => Err(error!(Device, "there is no device {name:?}; use \"cpu\" or \"cuda\"")),
     }
 }
 

@@ -3,7 +3,9 @@
 
 pub mod boundary;
 pub mod comm;
+pub mod cuda;
 pub mod devices;
+pub mod downloads;
 pub mod io;
 pub mod ops;
 pub mod optim;

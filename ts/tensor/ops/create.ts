@@ -1,4 +1,5 @@
 import { native } from '../../native/index.js';
+import { defaultDevice } from '../device.js';
 import { withGradient } from '../function.js';
 import { type Device, type DType, type Shape, Tensor } from '../tensor.js';
 import { handleOf } from './arguments.js';
@@ -10,7 +11,11 @@ export interface CreateOptions {
 }
 
 /** A tensor of one value, by default f32. */
-export function full(shape: Shape, value: number, { dtype = 'f32', device = 'cpu' }: CreateOptions = {}): Tensor {
+export function full(
+  shape: Shape,
+  value: number,
+  { dtype = 'f32', device = defaultDevice() }: CreateOptions = {},
+): Tensor {
   return new Tensor(native.full(shape as number[], value, dtype, device));
 }
 
@@ -25,7 +30,11 @@ export interface RangeOptions extends CreateOptions {
 }
 
 /** The numbers from `start` up to, and not including, `end`. By default they are i32 if all are whole, or else f32. */
-export function arange(start: number, end: number, { step = 1, dtype, device = 'cpu' }: RangeOptions = {}): Tensor {
+export function arange(
+  start: number,
+  end: number,
+  { step = 1, dtype, device = defaultDevice() }: RangeOptions = {},
+): Tensor {
   const natural = Number.isInteger(start) && Number.isInteger(step) ? 'i32' : 'f32';
   return new Tensor(native.arange(start, end, step, dtype ?? natural, device));
 }
@@ -43,5 +52,18 @@ export function cast(x: Tensor, dtype: DType): Tensor {
     forward: () => ({ output: new Tensor(native.cast(handle, dtype)) }),
     // The backward pass converts a gradient to the type that it is kept in.
     backward: ({ grad }) => [grad],
+  });
+}
+
+/** Copies to another device; on the same device, nothing is copied. The gradient comes back to the device of `x`. */
+export function to(x: Tensor, device: Device): Tensor {
+  const handle = handleOf('to', x);
+  const source = x.device;
+  if (source === device) return x.reshape(x.shape);
+  return withGradient({
+    name: 'to',
+    inputs: [x],
+    forward: () => ({ output: new Tensor(native.toDevice(handle, device)) }),
+    backward: ({ grad }) => [new Tensor(native.toDevice(grad.handle, source))],
   });
 }

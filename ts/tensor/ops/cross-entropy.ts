@@ -27,10 +27,10 @@ function against(labels: ArrayLike<number>, { ignoreIndex = -100, labelSmoothing
 }
 
 /** A gradient that only this node holds, times a factor. */
-function scaled(gradient: Tensor | undefined, factor: number): InputGradient {
+function scaled(gradient: Tensor | undefined, factor: Tensor): InputGradient {
   return ({ existing }) => {
-    if (gradient && existing) native.addInto(existing.handle, gradient.handle, factor);
-    else if (gradient && factor !== 1) native.scaleInto(gradient.handle, factor);
+    if (gradient && existing) native.addInto(existing.handle, gradient.handle, factor.handle);
+    else if (gradient) native.scaleInto(gradient.handle, factor.handle);
     return existing ?? gradient;
   };
 }
@@ -56,10 +56,7 @@ export function linearCrossEntropy(
       count = result.count;
       return { output: result.sum, saved: result.gradients };
     },
-    backward: ({ grad, saved }) => {
-      const factor = grad.item();
-      return [scaled(saved.dHidden, factor), scaled(saved.dWeight, factor)];
-    },
+    backward: ({ grad, saved }) => [scaled(saved.dHidden, grad), scaled(saved.dWeight, grad)],
   });
   return { sum, count };
 }

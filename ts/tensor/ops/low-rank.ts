@@ -25,7 +25,7 @@ export function addLowRank(base: Tensor, x: Tensor, a: Tensor, b: Tensor, option
   const drop = (values: Tensor, rowKeys?: Tensor): Tensor =>
     mask && rowKeys ? dropout(values.reshape(x.shape), { ...mask, rowKeys }) : values;
   const scaled = (values: Tensor): Tensor => {
-    native.scaleInto(values.handle, scale);
+    native.scaleInto(values.handle, { value: scale });
     return values;
   };
   return withGradient({

@@ -1,4 +1,5 @@
 import { native } from '../../native/index.js';
+import { defaultDevice } from '../device.js';
 import { withGradient } from '../function.js';
 import { type Device, type DType, type Shape, Tensor } from '../tensor.js';
 
@@ -8,7 +9,11 @@ export function randomKey(seed: number, name: string): bigint {
 }
 
 /** One key per token (i64 `[tokens]`), so that its dropout masks do not depend on how it is packed or on which rank. */
-export function rowKeys(exampleIds: ArrayLike<number>, positions: ArrayLike<number>, device: Device = 'cpu'): Tensor {
+export function rowKeys(
+  exampleIds: ArrayLike<number>,
+  positions: ArrayLike<number>,
+  device: Device = defaultDevice(),
+): Tensor {
   return new Tensor(native.rowKeys(Float64Array.from(exampleIds), Float64Array.from(positions), device));
 }
 
@@ -44,7 +49,7 @@ export interface RandomOptions {
   device?: Device;
 }
 
-function rangeOf(shape: Shape, { key, start = 0, dtype = 'f32', device = 'cpu' }: RandomOptions) {
+function rangeOf(shape: Shape, { key, start = 0, dtype = 'f32', device = defaultDevice() }: RandomOptions) {
   return { key, start, shape: [...shape], dtype, device };
 }
 

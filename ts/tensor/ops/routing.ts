@@ -141,7 +141,7 @@ export function balancingLoss(
     },
     backward: ({ grad, saved }) => {
       const scaled = new Tensor(native.cast(saved.slopes.handle, 'f32'));
-      native.scaleInto(scaled.handle, grad.item());
+      native.scaleInto(scaled.handle, grad.handle);
       return new Array<Tensor>(layerCount).fill(new Tensor(native.embedding(scaled.handle, saved.documents.handle)));
     },
   });

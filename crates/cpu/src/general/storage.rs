@@ -1,4 +1,4 @@
-use shardline_core::ops::general::StorageKernels;
+use shardline_core::ops::general::{Operand, StorageKernels};
 use shardline_core::{DType, Result, Tensor};
 
 use super::number::{Number, decode, encode, with_float, with_number};
@@ -70,6 +70,13 @@ fn multiply<N: Number>(cpu: &Cpu, target: &Tensor, scale: N) {
     });
 }
 
+fn value_of(cpu: &Cpu, scale: &Operand) -> f64 {
+    match scale {
+        Operand::Number(value) => *value,
+        Operand::Tensor(tensor) => Reader::<f64>::new(cpu.isa(), tensor).tile(0..1)[0],
+    }
+}
+
 impl StorageKernels for Cpu {
     fn fill(&self, target: &Tensor, start: f64, step: f64) -> Result<()> {
         if step == 0.0 {
@@ -87,14 +94,18 @@ impl StorageKernels for Cpu {
         Ok(())
     }
 
-    fn add_scaled(&self, target: &Tensor, x: &Tensor, scale: f64) -> Result<()> {
+    fn add_scaled(&self, target: &Tensor, x: &Tensor, scale: &Operand) -> Result<()> {
+        let scale = value_of(self, scale);
         let widest = if x.dtype() == DType::F64 { DType::F64 } else { target.dtype() };
         with_float!(widest, N => add_scaled(self, target, x, N::from_f64(scale)));
         Ok(())
     }
 
-    fn scale(&self, target: &Tensor, scale: f64) -> Result<()> {
-        with_float!(target.dtype(), N => multiply(self, target, N::from_f64(scale)));
+    fn scale(&self, target: &Tensor, scale: &Operand) -> Result<()> {
+        let scale = value_of(self, scale);
+        if scale != 1.0 {
+            with_float!(target.dtype(), N => multiply(self, target, N::from_f64(scale)));
+        }
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ mod thin;
 mod tile;
 mod transpose;
 
-use shardline_core::ops::products::{Attention, AttentionGradients, Batch, LogitRows, ProductKernels};
+use shardline_core::ops::products::{Attention, AttentionGradients, Batch, LogitChunk, LogitRows, ProductKernels};
 use shardline_core::{Result, Tensor};
 
 use crate::Cpu;
@@ -30,8 +30,12 @@ impl ProductKernels for Cpu {
         attention::backward(self, attention, gradients)
     }
 
-    fn cross_entropy(&self, rows: &LogitRows) -> Result<()> {
+    fn logit_chunk(&self) -> LogitChunk {
+        LogitChunk { logits: 18 << 20, rows: 512 }
+    }
+
+    fn cross_entropy(&self, rows: &LogitRows) -> Result<Tensor> {
         cross_entropy::cross_entropy(self, rows);
-        Ok(())
+        Ok(rows.logits.clone())
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use napi::Env;
 use napi::bindgen_prelude::{External, Uint8ArraySlice};
 use napi_derive::napi;
-use shardline_comm::Group;
 use shardline_comm::shm::{self, Segment};
+use shardline_comm::{GpuRoute, Group};
 use shardline_core::{ensure, error};
 
 use crate::boundary::{Result, guard, size, sizes};
@@ -47,6 +47,14 @@ pub fn set_world_timeout(group: &External<NativeGroup>, seconds: f64) -> Result<
     guard(|| {
         ensure!(seconds > 0.0, Argument, "the timeout is {seconds} seconds, but must be more than zero");
         group.set_timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        Ok(())
+    })
+}
+
+#[napi]
+pub fn set_gpu_route(group: &External<NativeGroup>, gpus_for_nccl: u32) -> Result<()> {
+    guard(|| {
+        group.set_gpu_route(GpuRoute { gpus_for_nccl: gpus_for_nccl as usize, host: crate::devices::cpu()? });
         Ok(())
     })
 }

@@ -26,7 +26,8 @@ pub trait IndexKernels {
 /// Checks that `indices` is an i32 or i64 tensor of values in `0..limit`. `what` names one of them: `"token id"`.
 pub fn check_indices(op: &str, what: &str, indices: &Tensor, limit: usize) -> Result<()> {
     check::dtype(op, what, indices, &[DType::I32, DType::I64])?;
-    if !indices.is_empty() {
+    let known_inside = indices.block.bounds().is_some_and(|(least, most)| least >= 0 && (most as usize) < limit);
+    if !indices.is_empty() && !known_inside {
         let (least, greatest) = indices.device().index_bounds(indices)?;
         let value = if least < 0 { least } else { greatest };
         let inside = usize::try_from(value).is_ok_and(|value| value < limit);

@@ -26,7 +26,7 @@ impl Strided {
     }
 
     /// `tensor` must broadcast to `shape`.
-    pub(super) fn broadcast(tensor: &Tensor, shape: &[usize]) -> Self {
+    pub fn broadcast(tensor: &Tensor, shape: &[usize]) -> Self {
         let own = tensor.shape().iter().zip(strides(tensor.shape()));
         let own = own.map(|(&size, stride)| if size == 1 { 0 } else { stride });
         let added = std::iter::repeat_n(0, shape.len() - tensor.shape().len());
@@ -104,7 +104,7 @@ pub(super) fn check_same_dtype(op: &str, a: &Tensor, b: &Tensor) -> Result<()> {
 pub(super) const NUMBERS: [DType; 6] = [DType::F32, DType::BF16, DType::F16, DType::F64, DType::I32, DType::I64];
 
 /// The type in which values of `dtype` are computed and accumulated.
-pub(super) fn computed_as(dtype: DType) -> DType {
+pub fn computed_as(dtype: DType) -> DType {
     match dtype {
         DType::F32 | DType::BF16 | DType::F16 => DType::F32,
         DType::F64 => DType::F64,

@@ -40,7 +40,7 @@ mod storage;
 
 pub use elementwise::*;
 pub use indexing::*;
-pub use layout::{Around, Strided};
+pub use layout::{Around, Strided, computed_as};
 pub use reduce::*;
 pub use shape::*;
 pub use softmax::*;

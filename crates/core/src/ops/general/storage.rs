@@ -1,5 +1,6 @@
 //! Filling tensors, converting their type, and changing them in place.
 
+use super::Operand;
 use crate::{DType, DeviceRef, Result, Tensor, check, ensure};
 
 pub trait StorageKernels {
@@ -7,8 +8,9 @@ pub trait StorageKernels {
     fn fill(&self, target: &Tensor, start: f64, step: f64) -> Result<()>;
     /// The tensors have equally many elements, of any types.
     fn convert(&self, target: &Tensor, x: &Tensor) -> Result<()>;
-    fn add_scaled(&self, target: &Tensor, x: &Tensor, scale: f64) -> Result<()>;
-    fn scale(&self, target: &Tensor, scale: f64) -> Result<()>;
+    /// A scale that is a tensor has one element, of a float type.
+    fn add_scaled(&self, target: &Tensor, x: &Tensor, scale: &Operand) -> Result<()>;
+    fn scale(&self, target: &Tensor, scale: &Operand) -> Result<()>;
 }
 
 /// Integer types take only the numbers that they hold exactly.
@@ -59,18 +61,30 @@ fn check_in_place(op: &str, target: &Tensor, x: &Tensor) -> Result<DeviceRef> {
 
 /// Overwrites `target` with the elements of `x`, converted as by [`cast`].
 pub fn copy_into(target: &Tensor, x: &Tensor) -> Result<()> {
-    check_in_place("copyInto", target, x)?.convert(target, x)
+    let device = check_in_place("copyInto", target, x)?;
+    target.block.set_bounds(None);
+    device.convert(target, x)
+}
+
+/// A scale may be a tensor, so that nobody has to wait for the device to read it.
+fn check_scale(op: &str, target: &Tensor, scale: &Operand) -> Result<()> {
+    check::dtype(op, "the target", target, &DType::FLOATS)?;
+    let Operand::Tensor(scale) = scale else { return Ok(()) };
+    check::dtype(op, "the scale", scale, &DType::FLOATS)?;
+    ensure!(scale.len() == 1, Shape, "{op}: the scale is {scale:?}, but must have one element");
+    check::same_device(op, target, [scale])?;
+    check::disjoint(op, target, [scale])
 }
 
 /// `target += scale * x`, computed in f64 if either is f64, and otherwise in f32.
-pub fn add_into(target: &Tensor, x: &Tensor, scale: f64) -> Result<()> {
-    check::dtype("addInto", "the target", target, &DType::FLOATS)?;
+pub fn add_into(target: &Tensor, x: &Tensor, scale: &Operand) -> Result<()> {
+    check_scale("addInto", target, scale)?;
     check::dtype("addInto", "x", x, &DType::FLOATS)?;
     check_in_place("addInto", target, x)?.add_scaled(target, x, scale)
 }
 
 /// `target *= scale`.
-pub fn scale_into(target: &Tensor, scale: f64) -> Result<()> {
-    check::dtype("scaleInto", "the target", target, &DType::FLOATS)?;
+pub fn scale_into(target: &Tensor, scale: &Operand) -> Result<()> {
+    check_scale("scaleInto", target, scale)?;
     target.device().scale(target, scale)
 }

@@ -85,6 +85,7 @@ pub fn route(router: Router, logits: &Tensor, bias: Option<&Tensor>) -> Result<R
         probabilities: Tensor::empty(device, &[tokens, experts], DType::F32)?,
     };
     device.route(router, logits, bias, &out)?;
+    out.experts.block.set_bounds(Some((0, experts as i64 - 1)));
     Ok(out)
 }
 

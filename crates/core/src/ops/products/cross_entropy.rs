@@ -9,10 +9,14 @@ use crate::{DType, Result, Tensor, check, ensure};
 
 const OP: &str = "linearCrossEntropy";
 
-/// A chunk's logits take up to 72 MiB, unless the vocabulary is so large that too few rows would share each pass over
-/// the weight.
-const CHUNK_LOGITS: usize = 18 << 20;
-const CHUNK_ROWS: Range<usize> = 128..512;
+/// Fewer rows would share too little of each pass over the weight.
+const LEAST_CHUNK_ROWS: usize = 128;
+
+/// The most logits, and the most rows of them, that a device forms at once.
+pub struct LogitChunk {
+    pub logits: usize,
+    pub rows: usize,
+}
 
 /// What the row kernel is given.
 pub struct LogitRows<'a> {
@@ -23,8 +27,10 @@ pub struct LogitRows<'a> {
     pub smoothing: f64,
     /// f32 `[rows]`, written.
     pub losses: &'a Tensor,
-    /// f32 `[rows]`. With these, the logits become the gradient of the weighted sum of the losses.
+    /// f32 `[rows]`. With these, the kernel forms the gradient of the weighted sum of the losses.
     pub gradient_weights: Option<&'a Tensor>,
+    /// The type of the matrices that the gradient will be multiplied by.
+    pub factor_type: DType,
 }
 
 pub struct LinearCrossEntropy<'a> {
@@ -154,25 +160,27 @@ impl LinearCrossEntropy<'_> {
         let mut weight_gradient = wanted.add_weight_to.filter(|_| wanted.weight).cloned();
 
         // Even no targets make one chunk, whose products are the zeros that are due.
-        let chunks = count.div_ceil((CHUNK_LOGITS / classes.max(1)).clamp(CHUNK_ROWS.start, CHUNK_ROWS.end)).max(1);
+        let most = device.logit_chunk();
+        let chunks = count.div_ceil((most.logits / classes.max(1)).clamp(LEAST_CHUNK_ROWS, most.rows)).max(1);
         for chunk in 0..chunks {
             let part = |tensor| rows_of(tensor, chunk * count / chunks..(chunk + 1) * count / chunks);
             let (hidden, weights) = (part(&hidden)?, part(&loss_weights)?);
             let rows = hidden.shape()[0];
             let logits = product([Factor::plain(&hidden), Factor::transposed(weight)], [rows, width, classes], FRESH)?;
-            device.cross_entropy(&LogitRows {
+            let slopes = device.cross_entropy(&LogitRows {
                 logits: &logits,
                 labels: &part(&labels)?,
                 smoothing: self.smoothing,
                 losses: &part(&losses)?,
                 gradient_weights: (wanted.hidden || wanted.weight).then_some(&weights),
+                factor_type: weight.dtype(),
             })?;
             if let Some(gradient) = &hidden_gradient {
-                let factors = [Factor::plain(&logits), Factor::plain(weight)];
+                let factors = [Factor::plain(&slopes), Factor::plain(weight)];
                 copy_into(&part(gradient)?, &product(factors, [rows, classes, width], FRESH)?)?;
             }
             if wanted.weight {
-                let factors = [Factor::transposed(&logits), Factor::plain(&hidden)];
+                let factors = [Factor::transposed(&slopes), Factor::plain(&hidden)];
                 let destination = weight_gradient.as_ref().map_or(FRESH, Destination::AddTo);
                 weight_gradient = Some(product(factors, [classes, rows, width], destination)?);
             }

@@ -23,5 +23,8 @@ pub trait ProductKernels {
     /// Writes every element of the three gradients.
     fn attention_backward(&self, attention: &Attention, gradients: &AttentionGradients) -> Result<()>;
 
-    fn cross_entropy(&self, rows: &LogitRows) -> Result<()>;
+    fn logit_chunk(&self) -> LogitChunk;
+
+    /// Returns the logits' gradient, if one was asked for: in their own place, or rounded to the factors' type.
+    fn cross_entropy(&self, rows: &LogitRows) -> Result<Tensor>;
 }

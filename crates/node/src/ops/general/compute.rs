@@ -13,7 +13,7 @@ pub struct Constant {
     pub value: f64,
 }
 
-fn operand(operand: Either<Handle, Constant>) -> core::Result<Operand> {
+pub fn operand(operand: Either<Handle, Constant>) -> core::Result<Operand> {
     match operand {
         Either::A(handle) => tensor(handle).map(Operand::Tensor),
         Either::B(Constant { value }) => Ok(Operand::Number(value)),

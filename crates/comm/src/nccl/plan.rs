@@ -1,0 +1,166 @@
+//! Turns a collective into NCCL calls, with the copies before and after them that padding and types need.
+
+use shardline_core::ops::general::{self as ops, Binary, Operand, Strided};
+use shardline_core::{DType, Result, Tensor};
+
+use crate::{Collective, GatherPart, ReduceOp, ReducePart};
+
+/// Reductions are sums.
+pub enum Call {
+    AllGather { from: Tensor, to: Tensor },
+    AllReduce { from: Tensor, to: Tensor },
+    ReduceScatter { from: Tensor, to: Tensor },
+    Broadcast { from: Tensor, to: Tensor, root: usize },
+    Send { from: Tensor, peer: usize },
+    Receive { to: Tensor, peer: usize },
+}
+
+/// A kernel that follows the calls in their stream.
+enum Finish {
+    Convert { from: Tensor, to: Tensor },
+    Add { from: Tensor, to: Tensor },
+    Combine { op: Binary, from: Tensor, to: Tensor },
+    Zero(Tensor),
+}
+
+/// It holds every tensor that its work touches.
+#[derive(Default)]
+pub struct Plan {
+    pub calls: Vec<Call>,
+    finishes: Vec<Finish>,
+}
+
+fn scratch(like: &Tensor, length: usize, dtype: DType) -> Result<Tensor> {
+    Tensor::empty(like.device(), &[length], dtype)
+}
+
+/// NCCL would round a half type's sum after every rank.
+fn summable(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.dtype().size() == 2 { ops::cast(tensor, DType::F32) } else { Ok(tensor.clone()) }
+}
+
+impl Plan {
+    /// Allocates what the calls need, and prepares their inputs in the compute stream.
+    pub fn new(collective: &Collective, rank: usize, size: usize) -> Result<Self> {
+        let mut plan = Self::default();
+        match collective {
+            Collective::Gather(parts) => parts.iter().try_for_each(|part| plan.gather(part, size))?,
+            Collective::ReduceScatter { parts, .. } => {
+                parts.iter().try_for_each(|part| plan.scatter(part, rank, size))?
+            }
+            Collective::AllReduce { input, output, op } => plan.all_reduce(input, output, *op, size)?,
+            Collective::Reduce { input, output, root } => {
+                plan.all_reduce(input, output, ReduceOp::Sum, size)?;
+                plan.finishes.extend((rank != *root).then(|| Finish::Zero(output.clone())));
+            }
+            Collective::Broadcast { input, output, root } => {
+                plan.calls.push(Call::Broadcast { from: input.clone(), to: output.clone(), root: *root });
+            }
+            Collective::AllToAll { input, output, send, receive } => {
+                let (width, mut sent, mut received) = (input.shape()[1..].iter().product::<usize>(), 0, 0);
+                for (peer, (send, receive)) in send.iter().zip(receive).enumerate() {
+                    let (from, to) = (input.view(sent, &[send * width])?, output.view(received, &[receive * width])?);
+                    (sent, received) = (sent + from.len(), received + to.len());
+                    match peer == rank {
+                        true => plan.finishes.push(Finish::Convert { from, to }),
+                        false => plan.calls.extend([Call::Send { from, peer }, Call::Receive { to, peer }]),
+                    }
+                }
+            }
+        }
+        plan.calls.retain(|call| !call.ends().iter().flatten().all(|tensor| tensor.is_empty()));
+        Ok(plan)
+    }
+
+    /// Where a call can write `length` elements of `dtype`, whose first ones are due in `output`.
+    fn landing(&mut self, output: &Tensor, length: usize, dtype: DType) -> Result<Tensor> {
+        if (length, dtype) == (output.len(), output.dtype()) {
+            return Ok(output.clone());
+        }
+        let whole = scratch(output, length, dtype)?;
+        self.finishes.push(Finish::Convert { from: whole.view(0, &[output.len()])?, to: output.clone() });
+        Ok(whole)
+    }
+
+    fn gather(&mut self, GatherPart { shard, full }: &GatherPart, size: usize) -> Result<()> {
+        let to = self.landing(full, shard.len() * size, full.dtype())?;
+        self.calls.push(Call::AllGather { from: shard.clone(), to });
+        Ok(())
+    }
+
+    fn scatter(&mut self, part: &ReducePart, rank: usize, size: usize) -> Result<()> {
+        let (ReducePart { full, length, shard, accumulate }, slot) = (part, part.shard.len());
+        let from = match full {
+            Some(full) if *length == slot * size => summable(full)?,
+            _ => {
+                let padded = ops::full(shard.device(), &[slot * size], 0.0, DType::F32)?;
+                full.as_ref().map_or(Ok(()), |full| ops::copy_into(&padded.view(0, &[*length])?, full))?;
+                padded
+            }
+        };
+        let to =
+            if *accumulate { scratch(shard, slot, from.dtype())? } else { self.landing(shard, slot, from.dtype())? };
+        if *accumulate {
+            let own = length.saturating_sub(rank * slot).min(slot);
+            self.finishes.push(Finish::Add { from: to.clone(), to: shard.clone() });
+            self.finishes.push(Finish::Zero(shard.view(own, &[slot - own])?));
+        }
+        self.calls.push(Call::ReduceScatter { from, to });
+        Ok(())
+    }
+
+    fn all_reduce(&mut self, input: &Tensor, output: &Tensor, op: ReduceOp, size: usize) -> Result<()> {
+        let length = input.len();
+        if op == ReduceOp::Sum {
+            let from = summable(input)?;
+            let to = self.landing(output, length, from.dtype())?;
+            self.calls.push(Call::AllReduce { from, to });
+            return Ok(());
+        }
+        // NCCL's own maximum and minimum would drop a NaN.
+        let all = self.landing(output, length * size, input.dtype())?;
+        let op = if op == ReduceOp::Max { Binary::Maximum } else { Binary::Minimum };
+        for member in 1..size {
+            self.finishes.push(Finish::Combine {
+                op,
+                from: all.view(member * length, output.shape())?,
+                to: output.clone(),
+            });
+        }
+        self.calls.push(Call::AllGather { from: input.clone(), to: all });
+        Ok(())
+    }
+
+    /// Launches the kernels that follow the calls. They allocate nothing.
+    pub fn finish(&self) -> Result<()> {
+        let flat = |tensor: &Tensor| Strided::broadcast(tensor, tensor.shape());
+        self.finishes.iter().try_for_each(|finish| match finish {
+            Finish::Convert { from, to } => to.device().convert(to, from),
+            Finish::Add { from, to } => to.device().add_scaled(to, from, &Operand::Number(1.0)),
+            Finish::Combine { op, from, to } => to.device().binary(*op, &flat(to), &flat(from), to),
+            Finish::Zero(tensor) => tensor.device().fill(tensor, 0.0, 0.0),
+        })
+    }
+
+    /// In a group of one, every call is a copy, and NCCL is not needed.
+    pub fn run_alone(&self) -> Result<()> {
+        for [from, to] in self.calls.iter().map(Call::ends) {
+            from.zip(to).map_or(Ok(()), |(from, to)| to.device().convert(to, from))?;
+        }
+        self.finish()
+    }
+}
+
+impl Call {
+    /// What it reads and what it writes.
+    pub fn ends(&self) -> [Option<&Tensor>; 2] {
+        match self {
+            Self::AllGather { from, to }
+            | Self::AllReduce { from, to }
+            | Self::ReduceScatter { from, to }
+            | Self::Broadcast { from, to, .. } => [Some(from), Some(to)],
+            Self::Send { from, .. } => [Some(from), None],
+            Self::Receive { to, .. } => [None, Some(to)],
+        }
+    }
+}

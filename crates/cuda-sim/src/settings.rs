@@ -1,0 +1,31 @@
+use std::sync::LazyLock;
+
+/// Each comes from the variable `SHARDLINE_SIM_` and its name in capitals.
+pub struct Settings {
+    pub gpus: usize,
+    pub seed: u64,
+    /// The memory of a GPU, in MiB.
+    pub memory: usize,
+    pub capability: i32,
+    /// Checks calls, but runs no work and touches no memory, so that a large model's host side can be measured.
+    pub dry: bool,
+    /// How many seconds a wait for NCCL may last before it counts as a deadlock.
+    pub patience: u64,
+}
+
+fn variable(name: &str, default: u64) -> u64 {
+    let given = std::env::var(format!("SHARDLINE_SIM_{name}"));
+    given.map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("SHARDLINE_SIM_{name} must be a number")))
+}
+
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
+    gpus: variable("GPUS", 4) as usize,
+    seed: variable("SEED", 1),
+    memory: variable("MEMORY", 8 << 10) as usize,
+    capability: variable("CAPABILITY", 80) as i32,
+    dry: variable("DRY", 0) != 0,
+    patience: variable("PATIENCE", 300),
+});
+
+/// The least that any supported GPU allows a block: that of compute capability 8.6.
+pub const SHARED_LIMIT: u32 = 99 << 10;

@@ -1,0 +1,50 @@
+//! Compiles every kernel for the compute capabilities given as arguments, and fails if any spills registers.
+
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+use shardline_core::Result;
+use shardline_cuda::compiler::{MODULES, compile};
+
+/// The number just before `words`.
+fn figure(report: &str, words: &str) -> Option<usize> {
+    report.split_once(words)?.0.split_whitespace().next_back()?.parse().ok()
+}
+
+/// Prints one line, and returns whether the module is sound.
+fn check(module: &str, source: &str, capability: i32) -> Result<bool> {
+    let log = compile(module, source, capability)?.log;
+    let (mut kernels, mut most_registers, mut problems) = (0, 0, Vec::new());
+    for report in log.split("Compiling entry function '").skip(1) {
+        let name = report.split('\'').next().unwrap_or_default();
+        (kernels, most_registers) = (kernels + 1, most_registers.max(figure(report, " registers").unwrap_or(0)));
+        match figure(report, " bytes spill stores") {
+            Some(0) => {}
+            Some(bytes) => problems.push(format!("{name} spills {bytes} bytes")),
+            None => problems.push(format!("{name} has no report")),
+        }
+    }
+    problems.extend(log.lines().filter(|line| line.contains("warning")).map(String::from));
+    println!("sm_{capability} {module}: {kernels} kernels, at most {most_registers} registers {}", problems.join("; "));
+    Ok(kernels > 0 && problems.is_empty())
+}
+
+fn main() -> ExitCode {
+    let capabilities: Vec<i32> =
+        std::env::args().skip(1).map(|text| text.parse().expect("a number such as 90")).collect();
+    let jobs =
+        Mutex::new(MODULES.iter().flat_map(|module| capabilities.iter().map(move |&capability| (module, capability))));
+    let work = || {
+        let run = |(&(module, source), capability)| check(module, source, capability);
+        let outcomes = std::iter::from_fn(|| jobs.lock().expect("no panic").next()).map(run);
+        outcomes
+            .filter(|outcome| !matches!(outcome.as_ref().inspect_err(|error| eprintln!("{error}")), Ok(true)))
+            .count()
+    };
+    let failures: usize = std::thread::scope(|scope| {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().map(|thread| thread.join().expect("no panic")).sum()
+    });
+    ExitCode::from(u8::from(failures > 0))
+}

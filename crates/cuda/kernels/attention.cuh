@@ -1,0 +1,59 @@
+// What all attention kernels are told. A block has one head of one tile: a run of a document's queries or keys.
+#pragma once
+#include "array.cuh"
+#include "random.cuh"
+
+struct Tile {
+  // The document's first rows in the tensors, and its sizes.
+  i64 query_start, key_start;
+  int queries, keys;
+  // The tile's first query or key within the document.
+  int first;
+  int unused;
+
+  // A document's queries are its last positions.
+  DEVICE int offset() const { return keys - queries; }
+};
+
+struct Attention {
+  Array q, k, v;
+  const Tile* tiles;
+  // [tokens, heads], or null without dropout.
+  const Stream* streams;
+  Dropout dropout;
+  int heads, key_heads, size, window;
+  float scale;
+
+  DEVICE int group() const { return heads / key_heads; }
+  DEVICE bool sees(int position, int key) const { return key <= position && key > position - window; }
+
+  // Rows of [tokens, heads] and of [keys, key heads].
+  DEVICE i64 query_row(const Tile& tile, int query, int head) const { return (tile.query_start + query) * heads + head; }
+  DEVICE i64 key_row(const Tile& tile, int key, int key_head) const { return (tile.key_start + key) * key_heads + key_head; }
+
+  // The keys that `count` queries from `first` on see, and the queries that see `count` keys.
+  struct Range {
+    int start, end;
+  };
+  DEVICE Range keys_of(const Tile& tile, int first, int count) const {
+    return {most(0, first + tile.offset() - window + 1), least(tile.keys, first + count + tile.offset())};
+  }
+  DEVICE Range queries_of(const Tile& tile, int first, int count) const {
+    return {most(0, first - tile.offset()), least(tile.queries, first + count - 1 + window - tile.offset())};
+  }
+
+  // Queries beyond the document's end are computed too, and dropped later.
+  DEVICE float kept(const Tile& tile, int query, int head, int key) const {
+    return dropout.factor(streams[query_row(tile, least(query, tile.queries - 1), head)], key);
+  }
+};
+
+struct Gradients {
+  Array dout, dq, dk, dv;
+  // [tokens, heads]: each softmax's logarithmic denominator, and the product of the output and its gradient.
+  const float *log_sums, *deltas;
+};
+
+#define FOR_FLASH_SIZE(define, name, T, SIZE) define(name##_##SIZE, T, SIZE, false) define(name##_##SIZE##_dropout, T, SIZE, true)
+#define FOR_FLASH_TYPE(define, name, T) FOR_FLASH_SIZE(define, name, T, 64) FOR_FLASH_SIZE(define, name, T, 128)
+#define FOR_FLASH_VARIANTS(define) FOR_FLASH_TYPE(define, bf16, BF16) FOR_FLASH_TYPE(define, f16, F16)

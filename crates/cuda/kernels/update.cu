@@ -1,0 +1,159 @@
+// Optimizer updates and gradient norms. A launch covers several parameters, whose table travels in its arguments, so
+// that a step needs no device memory.
+#include "array.cuh"
+#include "fold.cuh"
+
+constexpr int BLOCK_ELEMENTS = 1 << 14;
+constexpr int TABLE_ENTRIES = 20;
+constexpr int SLOTS = 4;
+
+template <class Entry> struct Table {
+  Entry entries[TABLE_ENTRIES];
+  // The first block of each entry. Unused entries start beyond the grid.
+  u32 first_blocks[TABLE_ENTRIES];
+
+  DEVICE int locate() const {
+    int index = 0;
+    while (index + 1 < TABLE_ENTRIES && first_blocks[index + 1] <= blockIdx.x) index++;
+    return index;
+  }
+  DEVICE i64 first_element(int index) const { return (i64)(blockIdx.x - first_blocks[index]) * BLOCK_ELEMENTS; }
+};
+
+struct Summed {
+  Array values;
+  i64 length;
+};
+
+KERNEL(256) squared_sums(const __grid_constant__ Table<Summed> table, double* sums) {
+  const int index = table.locate();
+  const Summed entry = table.entries[index];
+  const i64 first = table.first_element(index), count = least<i64>(BLOCK_ELEMENTS, entry.length - first);
+  double sum = 0;
+  EACH_PACK(column, count) {
+    const Pack<double> values = load_pack<double>(entry.values, {first + column, pack_count(column, count)});
+    EACH(i, PACK) sum = fma(values[i], values[i], sum);
+  }
+  sum = block_fold(sum, Sum());
+  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
+struct Average {
+  float keep, take;
+  DEVICE float operator()(float old, float value) const { return fmaf(old, keep, value * take); }
+};
+
+// The union of the formulas in `shardline_core::ops::update::formula`, which says what each constant means.
+struct Formula {
+  enum : int { ADAM, SGD, RMS_PROP, ADAN } rule;
+  enum : int { AMSGRAD = 1, CAUTIOUS = 2, MOMENTUM = 4, NESTEROV = 8, CENTERED = 16, HAS_PREVIOUS = 32 };
+  int options;
+  Average first, second, change;
+  float rate, change_rate, correction, eps, l2, shrink;
+};
+
+// With `eps = 0`, a weight whose gradient has always been zero stays where it is, rather than becoming NaN.
+DEVICE float quotient(float dividend, float divisor) { return divisor == 0 ? 0.0f : dividend / divisor; }
+
+// Each rule updates the state and returns the new weight.
+DEVICE float adam(const Formula& f, float weight, float plain, float (&state)[SLOTS]) {
+  float gradient = fmaf(weight, f.l2, plain), shrunk = weight * f.shrink;
+  if (f.options & Formula::CAUTIOUS) {
+    // An L2 term is part of the moment, so the signs are compared without it.
+    const float moment = f.first(state[0], plain);
+    if (__float_as_uint(weight) >> 31 ? moment > 0 : moment < 0) gradient = plain, shrunk = weight;
+  }
+  state[0] = f.first(state[0], gradient);
+  float second = state[1] = f.second(state[1], gradient * gradient);
+  if (f.options & Formula::AMSGRAD) second = state[2] = most(state[2], second);
+  return fmaf(quotient(state[0], fmaf(sqrtf(second), f.correction, f.eps)), -f.rate, shrunk);
+}
+
+DEVICE float sgd(const Formula& f, float weight, float gradient, float (&state)[SLOTS]) {
+  float direction = fmaf(weight, f.l2, gradient);
+  if (f.options & Formula::MOMENTUM) {
+    state[0] = f.first(state[0], direction);
+    direction = f.options & Formula::NESTEROV ? fmaf(state[0], f.first.keep, direction) : state[0];
+  }
+  return fmaf(direction, -f.rate, weight);
+}
+
+DEVICE float rms_prop(const Formula& f, float weight, float plain, float (&state)[SLOTS]) {
+  const float gradient = fmaf(weight, f.l2, plain);
+  float variance = state[0] = f.second(state[0], gradient * gradient);
+  if (f.options & Formula::CENTERED) {
+    // Under a steady gradient, rounding can make this difference negative.
+    state[1] = f.second(state[1], gradient);
+    variance = most(0.0f, fmaf(state[1], -state[1], variance));
+  }
+  float direction = quotient(gradient, sqrtf(variance) + f.eps);
+  if (f.options & Formula::MOMENTUM) {
+    if (f.options & Formula::CENTERED) direction = state[2] = f.first(state[2], direction);
+    else direction = state[1] = f.first(state[1], direction);
+  }
+  return fmaf(direction, -f.rate, weight);
+}
+
+DEVICE float adan(const Formula& f, float weight, float gradient, float (&state)[SLOTS]) {
+  const float difference = f.options & Formula::HAS_PREVIOUS ? gradient - state[3] : 0.0f;
+  const float ahead = fmaf(difference, f.change.keep, gradient);
+  state[0] = f.first(state[0], gradient), state[1] = f.change(state[1], difference);
+  state[2] = f.second(state[2], ahead * ahead), state[3] = gradient;
+  const float dividend = fmaf(state[1], f.change_rate, state[0] * f.rate);
+  return fmaf(weight, f.shrink, -quotient(dividend, fmaf(sqrtf(state[2]), f.correction, f.eps)));
+}
+
+struct Update {
+  Array weight, gradient;
+  float *master, *slots[SLOTS];
+  i64 length;
+  double factor;
+  float bound;
+  Formula formula;
+};
+
+DEVICE Pack<float> scaled_gradient(const Update& entry, Span span) {
+  Pack<float> gradient = splat(0.0f);
+  if (!entry.gradient.data) return gradient;
+  if (entry.gradient.type == F32) {
+    gradient = load_pack<float>({entry.gradient.data, F32}, span);
+    EACH(i, PACK) gradient[i] *= (float)entry.factor;
+  } else {
+    // Scaled before it is rounded, because an f64 sum under a large loss scale may be beyond f32.
+    const Pack<double> wide = load_pack<double>({entry.gradient.data, F64}, span);
+    EACH(i, PACK) gradient[i] = (float)(wide[i] * entry.factor);
+  }
+  EACH(i, PACK) gradient[i] = most(-entry.bound, least(entry.bound, gradient[i]));
+  return gradient;
+}
+
+KERNEL(256) update(const __grid_constant__ Table<Update> table) {
+  const int index = table.locate();
+  const Update& entry = table.entries[index];
+  const Formula& formula = entry.formula;
+  const i64 first = table.first_element(index), count = least<i64>(BLOCK_ELEMENTS, entry.length - first);
+  const Array exact = entry.master ? Array{(u8*)entry.master, F32} : entry.weight;
+  EACH_PACK(column, count) {
+    const Span span = {first + column, pack_count(column, count)};
+    Pack<float> slots[SLOTS];
+    EACH(s, SLOTS) slots[s] = entry.slots[s] ? load_pack<float>({(u8*)entry.slots[s], F32}, span) : splat(0.0f);
+    Pack<float> weights = load_pack<float>(exact, span);
+    const Pack<float> gradient = scaled_gradient(entry, span);
+#define APPLY(rule) \
+  EACH(i, PACK) { \
+    float state[SLOTS] = {slots[0][i], slots[1][i], slots[2][i], slots[3][i]}; \
+    weights[i] = rule(formula, weights[i], gradient[i], state); \
+    EACH(s, SLOTS) slots[s][i] = state[s]; \
+  } \
+  break
+    switch (formula.rule) {
+      case Formula::ADAM: APPLY(adam);
+      case Formula::SGD: APPLY(sgd);
+      case Formula::RMS_PROP: APPLY(rms_prop);
+      default: APPLY(adan);
+    }
+    EACH(s, SLOTS) if (entry.slots[s]) store_pack({(u8*)entry.slots[s], F32}, span, slots[s]);
+    if (entry.master) store_pack(exact, span, weights);
+    store_pack(entry.weight, span, weights);
+  }
+}

@@ -1,0 +1,133 @@
+//! Compiles the kernels with NVRTC, a file at a time when it is first needed, and keeps the results on disk.
+
+use std::env::var_os;
+use std::ffi::{CString, c_char};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+
+use shardline_core::{Result, error};
+
+use crate::api::nvrtc::{Nvrtc, nvrtcProgram, nvrtcResult, sys};
+use crate::call;
+
+const CACHE_VARIABLE: &str = "SHARDLINE_KERNEL_CACHE";
+
+macro_rules! sources {
+    ($extension:literal: $($name:literal)+) => {
+        &[$(($name, include_str!(concat!("../kernels/", $name, $extension)))),+]
+    };
+}
+
+/// The name and the source of each `.cu` file.
+pub const MODULES: &[(&str, &str)] = sources!(".cu":
+    "flash_backward" "grouped" "elementwise" "flash_forward" "activation" "arrange" "attention" "cross_entropy"
+    "embedding" "experts" "nf4" "norm" "random" "reduce" "rotary" "routing" "softmax" "storage" "update");
+
+const HEADERS: &[(&str, &str)] =
+    sources!(".cuh": "array" "attention" "base" "fold" "number" "panel" "ptx" "random" "walk");
+
+/// Multiplications and additions are fused only where a kernel says so, which keeps its rounding predictable.
+const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"];
+
+pub struct Compiled {
+    pub image: Vec<u8>,
+    /// Has each kernel's registers and spills.
+    pub log: String,
+}
+
+struct Program(&'static Nvrtc, nvrtcProgram);
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is not used again.
+        unsafe { (self.0.nvrtcDestroyProgram)(&mut self.1) };
+    }
+}
+
+impl Program {
+    fn output(
+        &self,
+        size_of: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        copy: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut size = 0;
+        // SAFETY: the buffer has the size that the library asks for.
+        unsafe {
+            self.0.check("reading NVRTC's output", size_of(self.1, &mut size))?;
+            let mut bytes = vec![0u8; size];
+            self.0.check("reading NVRTC's output", copy(self.1, bytes.as_mut_ptr().cast())).map(|()| bytes)
+        }
+    }
+}
+
+/// Strings that end in zero, and a list of pointers to them.
+fn c_strings(texts: impl IntoIterator<Item = String>) -> (Vec<CString>, Vec<*const c_char>) {
+    let owned: Vec<_> = texts.into_iter().map(|text| CString::new(text).expect("sources have no zero byte")).collect();
+    let pointers = owned.iter().map(|text| text.as_ptr()).collect();
+    (owned, pointers)
+}
+
+/// Compiles a source that may include the kernels' headers, for a compute capability such as 90.
+pub fn compile(name: &str, source: &str, capability: i32) -> Result<Compiled> {
+    let nvrtc = Nvrtc::get()?;
+    let main = c_strings([source.into(), format!("{name}.cu")]);
+    let headers = c_strings(HEADERS.iter().map(|(_, source)| source.to_string()));
+    let names = c_strings(HEADERS.iter().map(|(name, _)| format!("{name}.cuh")));
+    let options =
+        c_strings(OPTIONS.map(String::from).into_iter().chain([format!("--gpu-architecture=sm_{capability}")]));
+    let (mut handle, count) = (std::ptr::null_mut(), HEADERS.len() as i32);
+    // SAFETY: all strings and lists outlive the call.
+    unsafe {
+        call!(nvrtc, nvrtcCreateProgram(&mut handle, main.1[0], main.1[1], count, headers.1.as_ptr(), names.1.as_ptr()))
+    }?;
+    let program = Program(nvrtc, handle);
+    // SAFETY: as above.
+    let status = unsafe { (nvrtc.nvrtcCompileProgram)(handle, options.1.len() as i32, options.1.as_ptr()) };
+    let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
+    let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+    if status == sys::nvrtcResult::NVRTC_ERROR_INVALID_OPTION as u32 {
+        return Err(error!(Device, "{} cannot compile for sm_{capability}; install a newer NVRTC", nvrtc.path));
+    }
+    let with_log = |cause| error!(Device, "{cause} in {name}.cu:\n{log}");
+    nvrtc.check("nvrtcCompileProgram", status).map_err(with_log)?;
+    Ok(Compiled { image: program.output(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)?, log })
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let user_cache =
+        || var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    var_os(CACHE_VARIABLE).map(PathBuf::from).or_else(|| Some(user_cache()?.join("shardline/kernels")))
+}
+
+/// The machine code of one of [`MODULES`]. A cache that is damaged or cannot be written only costs time.
+pub fn image_of(module: &str, capability: i32) -> Result<Vec<u8>> {
+    let found = MODULES.iter().find(|(name, _)| *name == module);
+    let (_, source) = found.ok_or_else(|| error!(Argument, "there are no kernels called {module:?}"))?;
+    let nvrtc = Nvrtc::get()?;
+    let key = hash((source, HEADERS, OPTIONS, nvrtc.version()?, &nvrtc.path));
+    let path = cache_folder().map(|folder| folder.join(format!("{module}-sm_{capability}-{key:016x}.bin")));
+    // The driver is not told an image's size, so it must never see one that was cut short.
+    if let Some(stored) = path.as_ref().and_then(|path| std::fs::read(path).ok())
+        && let Some((image, checksum)) = stored.split_last_chunk()
+        && hash(image).to_le_bytes() == *checksum
+    {
+        return Ok(image.to_vec());
+    }
+    let image = compile(module, source, capability)?.image;
+    if let Some(path) = path {
+        let draft = path.with_extension(std::process::id().to_string());
+        let stored = (path.parent().map_or(Ok(()), std::fs::create_dir_all))
+            .and_then(|()| std::fs::write(&draft, [&image[..], &hash(&image[..]).to_le_bytes()].concat()))
+            .and_then(|()| std::fs::rename(&draft, &path));
+        if stored.is_err() {
+            let _ = std::fs::remove_file(draft);
+        }
+    }
+    Ok(image)
+}

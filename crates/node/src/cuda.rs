@@ -1,0 +1,101 @@
+//! The GPU, and NVIDIA's libraries.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use napi_derive::napi;
+use shardline_core::{self as core, ensure};
+use shardline_cuda::discovery::Library;
+use shardline_cuda::{Counters, Cuda, GpuInfo, compiler};
+
+use crate::boundary::{Result, guard, size};
+
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+
+pub fn cuda() -> core::Result<&'static Cuda> {
+    Cuda::open(LOCAL_RANK.load(Relaxed))
+}
+
+/// Says which rank of its host this process is, and so which GPU is its own.
+#[napi]
+pub fn set_local_rank(rank: f64) -> Result<()> {
+    guard(|| {
+        let rank = size("the local rank", rank)?;
+        let is_in_time = Cuda::opened().is_none() || rank == LOCAL_RANK.load(Relaxed);
+        ensure!(is_in_time, Device, "this rank has used a GPU before it joined its job; call world() first");
+        LOCAL_RANK.store(rank, Relaxed);
+        Ok(())
+    })
+}
+
+#[napi(object)]
+pub struct Gpu {
+    pub name: String,
+    /// In bytes.
+    pub memory: f64,
+    /// The compute capability, times ten.
+    pub capability: i32,
+}
+
+/// Throws if there is none or, with `usable`, if anything that computing on them needs is missing.
+#[napi]
+pub fn gpus(usable: bool) -> Result<Vec<Gpu>> {
+    let describe = |gpu: GpuInfo| Gpu { name: gpu.name, memory: gpu.memory as f64, capability: gpu.capability };
+    guard(|| Ok(if usable { GpuInfo::usable() } else { GpuInfo::all() }?.into_iter().map(describe).collect()))
+}
+
+#[napi(object)]
+pub struct FoundLibrary {
+    pub path: String,
+    pub version: String,
+}
+
+/// Throws if it is missing, with the way to install it.
+#[napi]
+pub fn find_cuda_library(
+    #[napi(ts_arg_type = "'driver' | 'cuBLAS' | 'NVRTC' | 'NCCL'")] name: String,
+) -> Result<FoundLibrary> {
+    guard(|| {
+        let library = Library::ALL.into_iter().find(|library| library.title().ends_with(&name));
+        let (path, [major, minor]) =
+            library.ok_or_else(|| core::error!(Argument, "no library {name:?}"))?.describe()?;
+        Ok(FoundLibrary { path: path.into(), version: format!("{major}.{minor}") })
+    })
+}
+
+#[napi]
+pub fn kernel_modules() -> Vec<&'static str> {
+    compiler::MODULES.iter().map(|&(name, _)| name).collect()
+}
+
+/// Puts a module's machine code for the first GPU into the cache, unless it is there.
+#[napi]
+pub fn compile_kernels(module: String) -> Result<()> {
+    guard(|| compiler::image_of(&module, GpuInfo::usable()?[0].capability).map(drop))
+}
+
+#[napi]
+pub fn set_tf32(allowed: bool) -> Result<()> {
+    guard(|| cuda().map(|cuda| cuda.set_tf32(allowed)))
+}
+
+#[napi]
+pub fn synchronize_gpu() -> Result<()> {
+    guard(|| cuda()?.synchronize())
+}
+
+#[napi(object)]
+pub struct GpuCounters {
+    pub launches: f64,
+    pub operand_bytes: f64,
+    pub uploaded_bytes: f64,
+    pub downloaded_bytes: f64,
+    pub waits: f64,
+}
+
+#[napi]
+pub fn gpu_counters() -> GpuCounters {
+    let Counters { launches, operand_bytes, uploaded_bytes, downloaded_bytes, waits } = Counters::now();
+    let [launches, operand_bytes, uploaded_bytes, downloaded_bytes, waits] =
+        [launches, operand_bytes, uploaded_bytes, downloaded_bytes, waits].map(|count| count as f64);
+    GpuCounters { launches, operand_bytes, uploaded_bytes, downloaded_bytes, waits }
+}
