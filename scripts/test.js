@@ -1,8 +1,34 @@
-// Runs the Rust tests, and then the TypeScript ones with any arguments passed on to ava.
-import { execFileSync } from 'node:child_process';
+// Runs the Rust tests, the TypeScript ones on the CPU, and those for GPUs on the simulator. Arguments go to ava, which
+// then runs only on the CPU.
+import { execFileSync, spawnSync } from 'node:child_process';
+import { GPU_SUITES } from './gpu/suites.js';
 import { run } from './shell.js';
+
+const args = process.argv.slice(2);
+const withVariables = (variables) => Object.entries(variables).map(([name, value]) => `${name}=${value}`);
+const canSimulate = process.platform === 'linux' && process.arch === 'x64' && !spawnSync('g++', ['--version']).error;
+const simulates = canSimulate || process.env.SHARDLINE_TEST_REQUIRE_ALL === '1';
 
 // The addon is built for an explicit target, so naming it here reuses the compiled dependencies.
 const host = execFileSync('rustc', ['--print', 'host-tuple'], { encoding: 'utf8' }).trim();
-run('cargo', ['test', '--release', '--workspace', '--target', host, '--quiet']);
-run('npx', ['ava', ...process.argv.slice(2)]);
+run('cargo', [
+  'test',
+  '--release',
+  '--workspace',
+  '--target',
+  host,
+  '--quiet',
+  ...(simulates ? [] : ['--exclude', 'shardline-cuda-sim']),
+]);
+run('env', [
+  'CUDA_VISIBLE_DEVICES=',
+  'npx',
+  'ava',
+  ...(args.length > 0 ? args : ['__test__/**/*.test.js', '!__test__/cuda/**']),
+]);
+
+if (!simulates) console.log('The GPU tests were skipped: the simulator needs x86-64 Linux and g++.');
+for (const [seed, suite] of simulates && args.length === 0 ? Object.values(GPU_SUITES).entries() : []) {
+  const variables = withVariables({ SHARDLINE_SIM_SEED: seed + 1, ...suite.env });
+  run('scripts/with-cuda-sim', ['env', ...variables, process.execPath, ...suite.args]);
+}

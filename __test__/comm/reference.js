@@ -1,6 +1,7 @@
 // What each collective must give, worked out in plain JavaScript from every rank's seeded input.
 import assert from 'node:assert/strict';
 import { scope, tensor } from '../../dist/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 
 export const DTYPES = ['f32', 'bf16', 'f16', 'f64', 'i32', 'i64', 'bool'];
 export const range = (length) => Array.from({ length }, (_, index) => index);
@@ -30,12 +31,15 @@ const STORE = { f32: Math.fround, bf16: roundTo(8), f16: roundTo(11), f64: same,
 const ACCUMULATE = { ...STORE, bf16: Math.fround, f16: Math.fround };
 const OPS = { sum: (a, b) => a + b, max: Math.max, min: Math.min };
 
+/** NCCL adds in an order of its own, so its values are ones that every order sums exactly. */
+const DIVISOR = defaultDevice() === 'cuda' ? 4096 : 3001;
+
 /** Floats fill all their bits, so a sum in another order or precision comes out differently. */
 function values(seed, member, length, dtype) {
   const next = seeded(seed * 131 + member);
   const draw = () => (next(2_000_000) + 1000) * (next(2) ? 1 : -1);
   if (dtype === 'bool') return range(length).map(() => next(2));
-  return range(length).map(() => (dtype.startsWith('i') ? draw() : STORE[dtype](draw() / 3001)));
+  return range(length).map(() => (dtype.startsWith('i') ? draw() : STORE[dtype](draw() / DIVISOR)));
 }
 
 function folded(lists, dtype, op = 'sum') {

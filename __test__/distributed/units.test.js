@@ -15,6 +15,7 @@ import {
   scope,
   shard,
 } from '../../dist/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import { scratchFolder } from '../io/scratch.js';
 import { range } from '../support/arrays.js';
 import { sharedRun } from './support.js';
@@ -84,6 +85,8 @@ test("on 4 ranks, a rank's peak is its shards, two gathered units and its activa
   const shards = (UNITS * UNIT_BYTES) / 4;
   // Training has shards of weights, gradients and two moments. In the backward pass a gathered unit has a gradient.
   const formulas = { evaluation: shards + 2 * UNIT_BYTES, training: 4 * shards + 2 * 2 * UNIT_BYTES };
+  // NCCL cannot add to a shard, so a reduction lands beside it first.
+  if (defaultDevice() === 'cuda') formulas.training += UNIT_BYTES / 4;
   const activations = (UNITS + 6) * ROW_BYTES;
   for (const peaks of await sharedRun(4, import.meta.url, 'measurePeaks')()) {
     for (const [name, formula] of Object.entries(formulas)) {

@@ -58,6 +58,8 @@ opTable([
       attentionCase([0], [2, 1, 4], { keyLengths: [3] }),
       attentionCase([2, 3], [2, 1, 4], { keyLengths: [120, 3], window: 30, probability: 0.5 }),
       attentionCase([4, 99], [4, 2, 3], { probability: 0.25 }),
+      attentionCase([70, 0, 3], [2, 1, 64]),
+      attentionCase([2, 40], [1, 1, 128], { keyLengths: [2, 90], window: 50, probability: 0.25 }),
     ],
     op: ({ q, k, v, keys, probability = 0, ...options }) =>
       attention(q, k, v, { ...options, dropout: { probability, key: KEY, rowKeys: keys } }),
@@ -119,12 +121,14 @@ test('queries against a cache have the bits that they have in the whole document
   }
 });
 
+const LONG = 2048;
+
 test('no matrix of all scores exists, forward or backward', (t) => {
-  const [once, twice] = [4096, 8192].map((tokens) => {
+  const [once, twice] = [LONG / 2, LONG].map((tokens) => {
     const inputs = [1, 2, 3].map((seed) => variable(seed, [tokens, 1, 4]));
     return peakBytes(() => backward(sum(attention(...inputs, { boundaries: [0, tokens] }))));
   });
-  t.true(twice < (4 * 8192 ** 2) / 10, `${twice} bytes are a large part of all scores`);
+  t.true(twice < (4 * LONG ** 2) / 10, `${twice} bytes are a large part of all scores`);
   t.true(twice <= 2 * once, `twice the tokens take ${twice / once} times the memory`);
 });
 

@@ -4,7 +4,7 @@ import { backward, tensor } from '../../dist/tensor/index.js';
 import { add, gather, logSoftmax, mean, mul, sum } from '../../dist/tensor/ops/general.js';
 import { linear, linearCrossEntropy, linearCrossEntropyRows } from '../../dist/tensor/ops/products.js';
 import { logSumExp, total } from '../support/arrays.js';
-import { input, opTable } from '../support/op-table.js';
+import { DEVICES, input, opTable } from '../support/op-table.js';
 import { checkErrors, differences, dot, outcome, peakBytes, seeded, variable } from './product-checks.js';
 
 const summed = (...args) => linearCrossEntropy(...args).sum;
@@ -119,7 +119,7 @@ test('large logits do not overflow', (t) => {
 });
 
 test('not all logits exist at once, forward or backward', (t) => {
-  const [tokens, classes] = [4096, 4096];
+  const [tokens, classes] = DEVICES.includes('cuda') ? [3 * 4096, 256] : [4096, 4096];
   for (const form of [summed, linearCrossEntropyRows]) {
     const [once, twice] = [tokens, 2 * tokens].map((rows) => {
       const variables = [variable(1, [rows, 2]), variable(2, [classes, 2])];

@@ -7,6 +7,7 @@ import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { loadDecoder, saveDecoder } from '../../dist/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import { flagOf } from '../../dist/trainer/options.js';
 import { scratchFolder } from '../io/scratch.js';
 import { floatsOf, storedTensors } from '../models/support.js';
@@ -52,7 +53,11 @@ export async function tinyRun(t, extra = {}, rows = 10) {
   const folder = scratchFolder(t);
   const at = (...names) => join(folder, ...names);
   const [model, data] = [await writeModel(at('base')), writeRows(at('data.jsonl'), randomRows(rows))];
-  return { at, options: { model, data, out: at('run'), batchSize: 4, microBatchTokens: 8, lr: 0.01, ...extra } };
+  const precision = defaultDevice() === 'cuda' ? { precision: 'f32' } : {};
+  return {
+    at,
+    options: { model, data, out: at('run'), ...precision, batchSize: 4, microBatchTokens: 8, lr: 0.01, ...extra },
+  };
 }
 
 export const flagsOf = (options) =>

@@ -20,6 +20,8 @@ async function ours({ model, scratch }, data, flags) {
     '--schedule',
     'constant',
     '--no-shuffle',
+    '--device',
+    'cpu',
   ];
   const { gibibytes } = await measure(process.execPath, [
     beside('../../dist/cli/main.js'),

@@ -15,6 +15,7 @@ import {
   trainSettings,
 } from './options.js';
 import { unusedGpuWarning } from './placement.js';
+import { precisionOfRun } from './resume.js';
 import { checkUsable } from './run-folder.js';
 import { checkRanks } from './session.js';
 import { Interrupted, SignalWatch, statusOf } from './signals.js';
@@ -111,7 +112,7 @@ async function start(
 
 /** Does what `shardline train` does. */
 export async function train(options: TrainOptions, hooks: JobOptions = {}): Promise<void> {
-  const settings = trainSettings(options);
+  const settings = trainSettings(options, precisionOfRun);
   // Under another launcher, rank 0 may have started the run by the time a slower rank looks.
   if (!isLaunched()) checkUsable(settings);
   await start({ kind: 'train', settings }, options, hooks);

@@ -15,7 +15,7 @@ import {
   toggle,
   wholeFrom,
 } from './option-types.js';
-import { choosePlacement, type Placement, precisionOfRun } from './placement.js';
+import { choosePlacement, type Placement } from './placement.js';
 
 export const MODEL_OPTIONS = {
   model: described(text, 'M', 'a Hugging Face model folder or Hub id'),
@@ -177,7 +177,10 @@ const APPLIES_TO = {
   decaySteps: ['schedule', ['wsd']],
 } as const;
 
-export function trainSettings(options: TrainOptions): TrainSettings {
+export function trainSettings(
+  options: TrainOptions,
+  precisionOfRun: (out: string) => Placement['precision'] | undefined,
+): TrainSettings {
   const settings = parseOptions(TRAIN_SCHEMA, options);
   checkAdapterFlags(settings, flagOf);
   for (const [a, b] of ALTERNATIVES) {

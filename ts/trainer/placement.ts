@@ -1,8 +1,6 @@
 // Settles the options that default to whatever the machine has.
-import { join } from 'node:path';
 import { isLaunched, world } from '../distributed/world.js';
 import { messageOf, native, ShardlineError } from '../native/index.js';
-import { readJsonObject } from '../records/files.js';
 import type { Device } from '../tensor/index.js';
 
 type Precision = 'f32' | 'bf16';
@@ -56,16 +54,6 @@ export function choosePlacement(wishes: Wishes): Placement {
   const device = chooseDevice(wishes);
   const precision = wishes.precision ?? (device === 'cuda' ? 'bf16' : 'f32');
   return { device, transport: chooseTransport(wishes, device), precision };
-}
-
-/** A run keeps its precision when it moves to a device with another default. */
-export function precisionOfRun(folder: string): Precision | undefined {
-  try {
-    const { precision } = readJsonObject(join(folder, 'run.json')).options as { precision?: unknown };
-    return precision === 'f32' || precision === 'bf16' ? precision : undefined;
-  } catch {
-    return undefined;
-  }
 }
 
 /** Why a job that was left to choose its device does not use the machine's GPUs. */

@@ -6,12 +6,15 @@ import type { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer } from '../optim/index.js';
 import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
 import { restore } from '../records/restore.js';
+import { StoredRecord } from '../records/stored-record.js';
 import { resultName } from './adapters.js';
+import { CHECKPOINTS_FOLDER, CheckpointFolder } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState, type Identity } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
 import { differences } from './identity.js';
 import { makeOptimizer } from './optimization.js';
 import { badOption, type TrainSettings } from './options.js';
+import type { Placement } from './placement.js';
 import type { RunFolder } from './run-folder.js';
 import { counted } from './session.js';
 
@@ -118,4 +121,15 @@ export async function resumeFrom(
   const fix = 'Restore one from a copy, or start over with another --out';
   const problems = [...damage.values()].join('; ');
   throw new ShardlineError('format', `no checkpoint in ${folder.checkpoints.path} is whole: ${problems}. ${fix}`);
+}
+
+/** A run keeps its precision when it moves to a device with another default. The resume reports any damage. */
+export function precisionOfRun(out: string): Placement['precision'] | undefined {
+  for (const path of new CheckpointFolder(join(out, CHECKPOINTS_FOLDER)).list()) {
+    try {
+      using record = new StoredRecord(path);
+      return checkpointState(path, record.state).options.precision === 'bf16' ? 'bf16' : 'f32';
+    } catch {}
+  }
+  return undefined;
 }

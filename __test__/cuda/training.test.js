@@ -1,0 +1,83 @@
+import { cpSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+import ava from 'ava';
+import { train } from '../../dist/index.js';
+import { native } from '../../dist/native/index.js';
+import { runRanks } from '../support/ranks.js';
+import { cli, distance, flagsOf, startCli, tinyRun, writeModel } from '../trainer/support.js';
+import { simulatorTest } from './support.js';
+
+const test = ava.serial;
+const runOf = (out) => JSON.parse(readFileSync(join(out, 'run.json'), 'utf8'));
+
+/** How often the host waits for the device in each step after the first. Only the first rank is told of steps. */
+export async function waitsPerStep(_, options) {
+  const totals = [];
+  await train(options, { onEvent: ({ type }) => type === 'step' && totals.push(native.gpuCounters().waits) });
+  return totals.slice(1).map((total, index) => total - totals[index]);
+}
+
+for (const ranks of [1, 2]) {
+  const onOwnGpus = native.gpus(true).length >= ranks ? test : test.skip;
+  onOwnGpus(
+    `on ${ranks} ranks a step waits for the device once, and once more for each expert layer's counts`,
+    async (t) => {
+      const { at, options } = await tinyRun(t, { steps: 3, checkpoints: false, precision: 'bf16' }, 12);
+      const dense = {
+        ...options,
+        model: await writeModel(at('dense'), 1, { mlp_only_layers: [0, 1] }),
+        out: at('dense-run'),
+      };
+      t.deepEqual((await runRanks(ranks, import.meta.url, 'waitsPerStep', dense))[0], [1, 1]);
+      const waits = 1 + options.batchSize / ranks;
+      t.deepEqual((await runRanks(ranks, import.meta.url, 'waitsPerStep', { ...options, expertParallel: ranks }))[0], [
+        waits,
+        waits,
+      ]);
+    },
+  );
+}
+
+for (const [from, to] of [
+  ['cpu', 'cuda'],
+  ['cuda', 'cpu'],
+]) {
+  test(`a checkpoint from inside a step moves from ${from} to ${to}, and to other ranks`, async (t) => {
+    const { at, options } = await tinyRun(t, { steps: 3, eps: 1e-4, device: from, ranks: 2 });
+    await train({ ...options, saveMinutes: 1e-9, keep: 1000 });
+    for (const part of ['checkpoints/step-000001-microbatch-1', 'metrics.jsonl'])
+      cpSync(at('run', part), at('moved', part), { recursive: true });
+    await train({ ...options, device: to, ranks: 3, precision: undefined, out: at('moved'), resume: true });
+    t.like(runOf(at('moved')), { device: to, options: { precision: 'f32' } });
+    t.true(distance(options.out, at('moved')) < 2e-5, String(distance(options.out, at('moved'))));
+  });
+}
+
+test('by default a run takes the GPU and bf16, says so, and follows the CPU', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 3, precision: undefined, optimizer: 'sgd' });
+  await writeModel(options.model, 1, {
+    hidden_size: 16,
+    head_dim: 64,
+    moe_intermediate_size: 8,
+    num_experts_per_tok: 3,
+  });
+  const { status, stderr } = await cli('train', { ...options, microBatchTokens: 64 });
+  t.is(status, 0, stderr);
+  t.regex(stderr, /on cuda \(.+\), bf16, 1 rank/);
+  await train({ ...options, device: 'cpu', precision: 'bf16', out: at('cpu') });
+  t.true(distance(options.out, at('cpu')) < 0.02, String(distance(options.out, at('cpu'))));
+});
+
+simulatorTest('ranks that share a GPU go through shared memory', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 2, eps: 1e-4, ranks: 3, expertParallel: 3 });
+  const onOneGpu = (changes) =>
+    startCli(['train', ...flagsOf({ ...options, ...changes })], { env: { SHARDLINE_SIM_GPUS: '1' } }).ended;
+  t.like(await onOneGpu({ transport: 'nccl' }), { status: 2 });
+  t.regex((await onOneGpu({})).stderr, /3 ranks sharing 1 GPU, over shm/);
+  await train({ ...options, out: at('nccl') });
+  t.deepEqual(
+    [options.out, at('nccl')].map((out) => runOf(out).transport),
+    ['shm', 'nccl'],
+  );
+  t.true(distance(options.out, at('nccl')) < 2e-5);
+});

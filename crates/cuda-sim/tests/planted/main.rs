@@ -1,0 +1,8 @@
+//! Each test plants one bug that hardware would punish, and shows that the same program passes without it.
+#![cfg(all(target_os = "linux", target_arch = "x86_64"))]
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+mod harness;
+mod kernels;
+mod libraries;
+mod streams;

@@ -1,0 +1,20 @@
+// The tests that run with the GPU as their default device, on the simulator and on real cards alike.
+const preload = new URL('../../__test__/support/on-cuda.js', import.meta.url);
+
+const suite = (patterns, variables) => ({
+  args: ['node_modules/ava/entrypoints/cli.mjs', ...patterns.map((pattern) => `__test__/${pattern}.test.js`)],
+  env: { NODE_OPTIONS: `--import ${preload}`, ...variables },
+});
+
+export const GPU_SUITES = {
+  // Without the allocator's cache, an overrun cannot hide in a neighbouring tensor.
+  'op table': suite(['ops/*', 'cuda/kernels', 'general-ops'], { SHARDLINE_CUDA_CACHING: '0' }),
+  'models and optimizers': suite(['optim/*', 'nn/*', 'models/{families,adapters}', 'cuda/{device,setup}']),
+  'ranks and resume': suite([
+    'comm/{collectives,failures}',
+    'distributed/{units,decoder}',
+    'records/*',
+    'trainer/resume',
+    'cuda/{nccl,training}',
+  ]),
+};
