@@ -17,16 +17,21 @@ const CONFIG = {
   tie_word_embeddings: true,
 };
 
-export async function writeModel(folder) {
+export function writeConfig(folder, config) {
   mkdirSync(folder);
-  writeFileSync(join(folder, 'config.json'), JSON.stringify(CONFIG));
+  writeFileSync(join(folder, 'config.json'), JSON.stringify(config));
+  return folder;
+}
+
+export async function writeModel(folder) {
+  writeConfig(folder, CONFIG);
   saveDecoder(await loadDecoder(folder, { fromScratch: true }), folder, { dtype: 'bf16' });
   return folder;
 }
 
 /** Rows of one length in which every token is a target, so that the peer neither pads nor projects rows in vain. */
-export function writeRows(path, rows, length) {
-  const token = (index) => (Math.imul(index + 1, 0x9e3779b1) >>> 0) % CONFIG.vocab_size;
+export function writeRows(path, rows, length, vocabulary = CONFIG.vocab_size) {
+  const token = (index) => (Math.imul(index + 1, 0x9e3779b1) >>> 0) % vocabulary;
   const row = (first) => JSON.stringify({ input_ids: Array.from({ length }, (_, at) => token(first * length + at)) });
   writeFileSync(path, Array.from({ length: rows }, (_, first) => `${row(first)}\n`).join(''));
   return path;

@@ -79,6 +79,11 @@ pub fn set_tf32(allowed: bool) -> Result<()> {
 }
 
 #[napi]
+pub fn release_gpu_memory() -> Result<()> {
+    guard(|| cuda()?.release_unused_memory())
+}
+
+#[napi]
 pub fn synchronize_gpu() -> Result<()> {
     guard(|| cuda()?.synchronize())
 }
