@@ -23,7 +23,9 @@ export async function loadAndGoOn(group, { folder, expertParallel }) {
   const { readShard } = native;
   let read = 0;
   native.readShard = (data, offset, target) => {
-    read += native.describe(target).shape[0];
+    const description = new Float64Array(5);
+    native.describe(target, description);
+    read += description[4];
     readShard(data, offset, target);
   };
   const training = await restored(folder, group, { expertParallel });

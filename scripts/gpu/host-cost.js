@@ -22,8 +22,8 @@ const data = writeRows(join(scratch, 'rows.jsonl'), 64, length, config.vocab_siz
 const rows = [['microbatches × tokens', 'host ms', 'launches', 'waits', 'operand GB', 'up kB', 'down kB', 'peak GiB']];
 for (const [batchSize, microBatchSize] of [
   [1, 1],
-  [8, 8],
-  [FULL_SIZE.batchSize, FULL_SIZE.microBatchSize],
+  [4, 4],
+  [8, 4],
 ]) {
   resetPeakMemory('cuda');
   const steps = await trainedSteps(

@@ -10,7 +10,7 @@ export const FULL_SIZE = {
     ...{ num_attention_heads: 32, num_key_value_heads: 8, max_position_embeddings: 8192, tie_word_embeddings: true },
   },
   length: 2048,
-  batchSize: 8,
+  batchSize: 4,
   microBatchSize: 4,
 };
 

@@ -44,7 +44,8 @@ export interface Rows {
 }
 
 function integers(name: string, values: Row): Int32Array {
-  const exact = Int32Array.from(values);
+  const exact = new Int32Array(values);
+  if (values instanceof Int32Array) return exact;
   const odd = exact.findIndex((value, i) => value !== values[i]);
   if (odd >= 0) throw new ShardlineError('index', `${name}[${odd}] is ${values[odd]}, which is not a token id`);
   return exact;

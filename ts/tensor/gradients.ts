@@ -20,13 +20,13 @@ export class GradientSums<Key extends Edge> {
   /** The sum, if it may be changed in place. */
   exclusive(edge: Key): Tensor | undefined {
     const sum = this.#sums.get(edge);
-    return sum && native.isExclusive(sum.handle) ? sum : undefined;
+    return sum?.isExclusive ? sum : undefined;
   }
 
   /** The sum, copied first if its memory is shared. */
   writable(edge: Key): Tensor | undefined {
     const sum = this.#sums.get(edge);
-    if (sum && !native.isExclusive(sum.handle)) this.#replace(edge, new Tensor(native.cast(sum.handle, sum.dtype)));
+    if (sum && !sum.isExclusive) this.#replace(edge, new Tensor(native.cast(sum.handle, sum.dtype)));
     return this.#sums.get(edge);
   }
 

@@ -80,7 +80,9 @@ export class Node {
   constructor(readonly definition: NodeOptions) {
     const { inputs, outputs, brings = [] } = definition;
     this.outputs = outputs.map(({ shape, dtype, device }) => ({ node: this, shape, dtype, device }));
-    this.earlier = [...inputs.flatMap((input) => input?.edge.node ?? []), ...brings];
+    const earlier = brings.slice();
+    for (const input of inputs) if (input?.edge.node) earlier.push(input.edge.node);
+    this.earlier = earlier;
     for (const node of this.earlier) node.retain();
   }
 
@@ -89,11 +91,13 @@ export class Node {
   }
 
   save(tensors: Saved): void {
-    this.saved = Object.fromEntries(Object.entries(tensors).map(([name, tensor]) => [name, tensor?.detach().keep()]));
+    const saved = { ...tensors };
+    for (const name in saved) saved[name] = saved[name]?.detach().keep();
+    this.saved = saved;
   }
 
   spend(): void {
-    for (const tensor of Object.values(this.saved)) tensor?.dispose();
+    for (const name in this.saved) this.saved[name]?.dispose();
     this.saved = {};
     this.spent = true;
   }
@@ -111,7 +115,7 @@ export class Node {
       if (node.#references > 0) continue;
       node.spend();
       node.definition.onRelease?.();
-      pending.push(...node.earlier);
+      for (const earlier of node.earlier) pending.push(earlier);
     }
   }
 }
@@ -135,9 +139,9 @@ export class Reach {
     for (let node = pending.pop(); node; node = pending.pop()) {
       if (this.nodes.has(node)) continue;
       this.nodes.add(node);
-      pending.push(...node.earlier);
+      for (const earlier of node.earlier) pending.push(earlier);
       for (const input of node.definition.inputs) if (input) this.edges.add(input.edge);
-      for (const tensor of Object.values(node.saved)) if (tensor) this.savedStorages.add(tensor.storage);
+      for (const name in node.saved) if (node.saved[name]) this.savedStorages.add(node.saved[name].storage);
       if (node.recomputation) this.recomputed.push(node.sequence);
     }
   }

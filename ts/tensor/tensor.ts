@@ -1,11 +1,4 @@
-import {
-  type Description,
-  type DeviceName,
-  type DTypeName,
-  type Handle,
-  native,
-  ShardlineError,
-} from '../native/index.js';
+import { type DeviceName, type DTypeName, type Handle, native, ShardlineError } from '../native/index.js';
 import type { Edge, Leaf } from './graph.js';
 import { Owned } from './ownership.js';
 
@@ -52,6 +45,26 @@ export function hostArray(dtype: DType, length: number): HostArray {
   return new HOST_ARRAYS[dtype](length);
 }
 
+/** A handle from the addon. Views of one shape share it, as a call into the addon costs more than the rest of a view. */
+interface Held extends TensorSpec {
+  readonly handle: Handle;
+  readonly storage: number;
+  users: number;
+}
+
+/** In the addon's order. */
+const DTYPES = Object.keys(HOST_ARRAYS) as DType[];
+/** The storage, the type, the device, the number of dimensions, and their sizes. */
+const description = new Float64Array(12);
+
+function hold(handle: Handle): Held {
+  native.describe(handle, description);
+  const shape = new Array<number>(description[3] as number);
+  for (let dim = 0; dim < shape.length; dim++) shape[dim] = description[4 + dim] as number;
+  const [dtype, device] = [DTYPES[description[1] as number] as DType, description[2] ? 'cuda' : 'cpu'] as const;
+  return { handle, shape, dtype, device, storage: description[0] as number, users: 0 };
+}
+
 /** A contiguous, row-major array on a device. Ops never change their inputs. */
 export class Tensor extends Owned implements TensorSpec {
   readonly shape: Shape;
@@ -59,17 +72,24 @@ export class Tensor extends Owned implements TensorSpec {
   readonly device: Device;
   /** @internal The same for all views of one storage. */
   readonly storage: number;
-  readonly #handle: Handle;
+  readonly #held: Held;
   #edge: Edge | undefined;
 
   /** @internal Takes over a handle from the addon. */
-  constructor(handle: Handle, known: Omit<Description, 'shape'> & TensorSpec = native.describe(handle)) {
+  constructor(source: Handle | Held) {
+    const held = typeof source === 'number' ? hold(source) : source;
     super();
-    this.#handle = handle;
-    this.shape = known.shape;
-    this.dtype = known.dtype;
-    this.device = known.device;
-    this.storage = known.storage;
+    held.users += 1;
+    this.#held = held;
+    this.shape = held.shape;
+    this.dtype = held.dtype;
+    this.device = held.device;
+    this.storage = held.storage;
+  }
+
+  /** @internal Whether nothing else can see this memory, so that it may be changed in place. */
+  get isExclusive(): boolean {
+    return this.#held.users === 1 && native.isExclusive(this.handle);
   }
 
   /** @internal */
@@ -78,7 +98,7 @@ export class Tensor extends Owned implements TensorSpec {
       const fix = 'return it from the scope that made it, or call keep()';
       throw new ShardlineError('freed', `the tensor ${this} was used after it was freed; ${fix}`);
     }
-    return this.#handle;
+    return this.#held.handle;
   }
 
   /** @internal Where this tensor's gradient goes. */
@@ -125,9 +145,10 @@ export class Tensor extends Owned implements TensorSpec {
 
   /** @internal A view, without a gradient, of the elements from `start` on. */
   view(start: number, shape: Shape): Tensor {
-    const { dtype, device, storage } = this;
+    const { handle, dtype, device, storage } = this;
+    if (start === 0 && sameShape(shape, this.shape)) return new Tensor(this.#held);
     const copy = [...shape];
-    return new Tensor(native.view(this.handle, start, copy), { shape: copy, dtype, device, storage });
+    return new Tensor({ handle: native.view(handle, start, copy), shape: copy, dtype, device, storage, users: 0 });
   }
 
   /** The same memory, cut off from the graph. */
@@ -172,7 +193,7 @@ export class Tensor extends Owned implements TensorSpec {
   }
 
   protected override release(): void {
-    native.free(this.#handle);
+    if (--this.#held.users === 0) native.free(this.#held.handle);
     this.track(undefined);
   }
 }

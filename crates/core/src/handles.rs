@@ -5,6 +5,7 @@
 //! that were saved in between must work again then, so a handle points to a `Storage`, whose block can be replaced.
 //! An op resolves handles to [`Tensor`]s, which keep their block alive whatever happens to the storage meanwhile.
 
+use std::hash::{BuildHasherDefault, Hasher};
 use std::{cell::RefCell, collections::HashMap, rc::Rc, sync::Arc};
 
 use crate::{Block, DType, DeviceRef, Result, Tensor, ensure, error, tensor::check_view};
@@ -71,10 +72,28 @@ impl View {
     }
 }
 
+/// Handles are serial numbers of our own, so one multiplication spreads them.
+#[derive(Default)]
+struct SerialHasher(u64);
+
+impl Hasher for SerialHasher {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("only handles are hashed")
+    }
+
+    fn write_u64(&mut self, handle: u64) {
+        self.0 = handle.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
 /// Numbers are never reused, so a stale handle cannot reach another tensor.
 #[derive(Default)]
 pub struct HandleTable {
-    views: HashMap<u64, View>,
+    views: HashMap<u64, View, BuildHasherDefault<SerialHasher>>,
     issued: u64,
 }
 

@@ -3,7 +3,6 @@
 #include "array.cuh"
 #include "fold.cuh"
 
-constexpr int BLOCK_ELEMENTS = 1 << 14;
 constexpr int TABLE_ENTRIES = 20;
 constexpr int SLOTS = 4;
 
@@ -17,10 +16,11 @@ template <class Entry> struct Table {
     while (index + 1 < TABLE_ENTRIES && first_blocks[index + 1] <= blockIdx.x) index++;
     return index;
   }
-  DEVICE i64 first_element(int index) const { return (i64)(blockIdx.x - first_blocks[index]) * BLOCK_ELEMENTS; }
+  DEVICE i64 first_element(int index) const { return (i64)(blockIdx.x - first_blocks[index]) * Entry::PER_BLOCK; }
 };
 
 struct Summed {
+  static constexpr int PER_BLOCK = 1 << 16;
   Array values;
   i64 length;
 };
@@ -28,7 +28,7 @@ struct Summed {
 KERNEL(256) squared_sums(const __grid_constant__ Table<Summed> table, double* sums) {
   const int index = table.locate();
   const Summed entry = table.entries[index];
-  const i64 first = table.first_element(index), count = least<i64>(BLOCK_ELEMENTS, entry.length - first);
+  const i64 first = table.first_element(index), count = least<i64>(Summed::PER_BLOCK, entry.length - first);
   double sum = 0;
   EACH_PACK(column, count) {
     const Pack<double> values = load_pack<double>(entry.values, {first + column, pack_count(column, count)});
@@ -104,6 +104,7 @@ DEVICE float adan(const Formula& f, float weight, float gradient, float (&state)
 }
 
 struct Update {
+  static constexpr int PER_BLOCK = 1 << 14;
   Array weight, gradient;
   float *master, *slots[SLOTS];
   i64 length;
@@ -131,7 +132,7 @@ KERNEL(256) update(const __grid_constant__ Table<Update> table) {
   const int index = table.locate();
   const Update& entry = table.entries[index];
   const Formula& formula = entry.formula;
-  const i64 first = table.first_element(index), count = least<i64>(BLOCK_ELEMENTS, entry.length - first);
+  const i64 first = table.first_element(index), count = least<i64>(Update::PER_BLOCK, entry.length - first);
   const Array exact = entry.master ? Array{(u8*)entry.master, F32} : entry.weight;
   EACH_PACK(column, count) {
     const Span span = {first + column, pack_count(column, count)};

@@ -1,6 +1,6 @@
 //! Creating, reading, viewing and freeing tensors.
 
-use napi::bindgen_prelude::Uint8Array;
+use napi::bindgen_prelude::{Float64ArraySlice, Uint8Array};
 use napi_derive::napi;
 use shardline_core::Tensor;
 
@@ -8,24 +8,18 @@ use crate::boundary::{DTypeName, DeviceName, Handle, Result};
 use crate::boundary::{guard, register, size, sizes, tensor, with_handles, with_view};
 use crate::devices::device;
 
-#[napi(object)]
-pub struct Description {
-    pub shape: Vec<f64>,
-    pub dtype: DTypeName,
-    pub device: DeviceName,
-    pub storage: f64,
-}
-
+/// Writes the storage's id, the type's number, whether it is on a GPU, the number of dimensions, and their sizes. An
+/// object would cost several times as much, and every op's result is described.
 #[napi]
-pub fn describe(handle: Handle) -> Result<Description> {
+pub fn describe(handle: Handle, mut into: Float64ArraySlice) -> Result<()> {
     guard(|| {
         with_view(handle, |view| {
-            Ok(Description {
-                shape: view.shape.iter().map(|&size| size as f64).collect(),
-                dtype: view.dtype.name().into(),
-                device: view.device().name().into(),
-                storage: view.storage_id() as f64,
-            })
+            let head =
+                [view.storage_id() as usize, view.dtype as usize, (!view.device().is_host()).into(), view.shape.len()];
+            // SAFETY: JavaScript does not run during this call, so nothing else uses the array.
+            let cells = unsafe { into.as_mut() };
+            cells.iter_mut().zip(head.iter().chain(&view.shape)).for_each(|(cell, &value)| *cell = value as f64);
+            Ok(())
         })
     })
 }

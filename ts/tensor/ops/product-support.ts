@@ -24,6 +24,7 @@ export function multiply([a, transposeA]: Factor, [b, transposeB]: Factor, targe
 
 /** A matrix whose columns are the last `trailing` dimensions. */
 export function asMatrix(x: Tensor, trailing = 1): Tensor {
+  if (trailing === 1 && x.shape.length === 2) return x.detach();
   return x.view(0, [sizeOf(x.shape.slice(0, -trailing)), sizeOf(x.shape.slice(-trailing))]);
 }
 
@@ -35,6 +36,7 @@ export function sumRows(matrix: Tensor, target: GradientTarget): Tensor {
 
 /** A copy, so that the backward pass sees the values that the forward pass saw. */
 export function hostNumbers(op: string, name: string, values: ArrayLike<number>): Float64Array {
+  if (values instanceof Int32Array || values instanceof Float64Array) return new Float64Array(values);
   if (typeof values === 'object' && Number.isInteger(values?.length)) return Float64Array.from(values, Number);
   throw new ShardlineError('argument', `${op}: ${name} must be an array of numbers on the host, but is ${values}`);
 }

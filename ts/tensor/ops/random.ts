@@ -14,7 +14,7 @@ export function rowKeys(
   positions: ArrayLike<number>,
   device: Device = defaultDevice(),
 ): Tensor {
-  return new Tensor(native.rowKeys(Float64Array.from(exampleIds), Float64Array.from(positions), device));
+  return new Tensor(native.rowKeys(new Float64Array(exampleIds), new Float64Array(positions), device));
 }
 
 export interface DropoutOptions {

@@ -6,7 +6,8 @@ use shardline_core::{DType, Result, Tensor};
 use crate::launch::{Array, Grid, PACK, array, launch, pointer};
 use crate::{Cuda, lock};
 
-const BLOCK_ELEMENTS: usize = 1 << 14;
+const SUMMED_PER_BLOCK: usize = 1 << 16;
+const UPDATED_PER_BLOCK: usize = 1 << 14;
 const TABLE_ENTRIES: usize = 20;
 
 #[derive(Clone, Copy)]
@@ -17,13 +18,16 @@ struct Table<Entry> {
 }
 
 /// Cuts entries, each with its number of elements, into launches.
-fn tables<Entry: Copy + Default>(entries: &[(Entry, usize)]) -> impl Iterator<Item = (Table<Entry>, Grid)> {
-    entries.chunks(TABLE_ENTRIES).map(|chunk| {
+fn tables<Entry: Copy + Default>(
+    entries: &[(Entry, usize)],
+    per_block: usize,
+) -> impl Iterator<Item = (Table<Entry>, Grid)> {
+    entries.chunks(TABLE_ENTRIES).map(move |chunk| {
         let mut table = Table { entries: [Entry::default(); TABLE_ENTRIES], first_blocks: [u32::MAX; TABLE_ENTRIES] };
         let (mut blocks, mut longest) = (0, PACK);
         for (index, &(entry, length)) in chunk.iter().enumerate() {
             (table.entries[index], table.first_blocks[index]) = (entry, blocks as u32);
-            (blocks, longest) = (blocks + length.div_ceil(BLOCK_ELEMENTS), longest.max(length));
+            (blocks, longest) = (blocks + length.div_ceil(per_block), longest.max(length));
         }
         (table, Grid::rows(blocks, longest))
     })
@@ -126,10 +130,10 @@ impl UpdateKernels for Cuda {
             .iter()
             .map(|&tensor| (Summed { values: array(tensor), length: tensor.len() }, tensor.len()))
             .collect();
-        let blocks = || tensors.iter().map(|tensor| tensor.len().div_ceil(BLOCK_ELEMENTS));
+        let blocks = || tensors.iter().map(|tensor| tensor.len().div_ceil(SUMMED_PER_BLOCK));
         let sums = self.empty(&[blocks().sum()], DType::F64)?;
         let mut address = pointer(&sums);
-        for (table, grid) in tables(&entries) {
+        for (table, grid) in tables(&entries, SUMMED_PER_BLOCK) {
             launch!(self, "update/squared_sums", grid, table, address)?;
             address += grid.blocks[0] * size_of::<f64>();
         }
@@ -157,6 +161,6 @@ impl UpdateKernels for Cuda {
             };
             entries.push((entry, length));
         }
-        tables(&entries).try_for_each(|(table, grid)| launch!(self, "update/update", grid, table))
+        tables(&entries, UPDATED_PER_BLOCK).try_for_each(|(table, grid)| launch!(self, "update/update", grid, table))
     }
 }
