@@ -1,6 +1,6 @@
 // Checks the CUDA back end and its simulator against NVIDIA's own files. It needs pip and g++, and no GPU.
 import { execFileSync } from 'node:child_process';
-import { existsSync, mkdtempSync, renameSync, rmSync, writeFileSync } from 'node:fs';
+import { existsSync, mkdtempSync, readdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
 import { homedir, tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { declarationChecks } from './nvidia/declarations.js';
@@ -14,6 +14,7 @@ const WHEELS = [
   'nvidia-cuda-crt==13.0.88',
   'nvidia-cuda-cccl==13.0.85',
   'nvidia-cutlass==4.2.0.0',
+  'clang-format==23.1.5',
 ];
 const CAPABILITIES = ['80', '90', '100'];
 
@@ -39,6 +40,11 @@ const { native } = await import('../dist/native/index.js');
 for (const name of ['cuBLAS', 'NVRTC', 'NCCL']) {
   console.log(`${name} ${native.findCudaLibrary(name).version} has every function that the addon loads`);
 }
+
+const sources = ['crates/cuda/kernels', 'crates/cuda-sim/host'].flatMap((folder) =>
+  readdirSync(join(ROOT, folder)).map((name) => join(folder, name)),
+);
+run(join(site, 'clang_format/data/bin/clang-format'), ['--dry-run', '--Werror', ...sources]);
 
 const scratch = mkdtempSync(join(tmpdir(), 'shardline-nvidia-'));
 process.on('exit', () => rmSync(scratch, { recursive: true }));

@@ -93,14 +93,20 @@ function errorsFrom(group, first) {
   });
 }
 
-export function disagree(group, name) {
+/** A GPU may take longer to open than a failed job is given to end. */
+function startTogether(group) {
+  group.allReduce(ones(1)).item();
   group.barrier();
+}
+
+export function disagree(group, name) {
+  startTogether(group);
   return errorsFrom(group, () => DISAGREEMENTS[name][0](group, group.rank === 1));
 }
 
 export function depart(group, name) {
   const [leave, , wait = () => group.allReduce(ones(1))] = DEPARTURES[name];
-  group.barrier();
+  startTogether(group);
   return group.rank === 1 ? void leave(group) : errorsFrom(group, () => wait(group));
 }
 

@@ -30,10 +30,12 @@ for (const ranks of [1, 2]) {
       };
       t.deepEqual((await runRanks(ranks, import.meta.url, 'waitsPerStep', dense))[0], [1, 1]);
       const waits = 1 + options.batchSize / ranks;
-      t.deepEqual((await runRanks(ranks, import.meta.url, 'waitsPerStep', { ...options, expertParallel: ranks }))[0], [
-        waits,
-        waits,
-      ]);
+      t.deepEqual(
+        (
+          await runRanks(ranks, import.meta.url, 'waitsPerStep', { ...options, expertParallel: ranks, recompute: true })
+        )[0],
+        [waits, waits],
+      );
     },
   );
 }

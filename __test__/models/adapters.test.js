@@ -49,7 +49,12 @@ for (const name of readdirSync(adapterPath()).filter((entry) => !entry.endsWith(
       documents.map((tokens) => ({ input_ids: tokens })),
     );
     const [out, merged] = [join(folder, 'run'), join(folder, 'merged')];
-    const layout = { ranks: 3, expertParallel: name === 'experts' ? 3 : 1, recompute: Boolean(quantize) };
+    const layout = {
+      ranks: 3,
+      precision: 'f32',
+      expertParallel: name === 'experts' ? 3 : 1,
+      recompute: Boolean(quantize),
+    };
     const training = { steps: 8, lr: 0.01, schedule: 'constant', routerAuxLoss: 0 };
     await sl.train({ model, data, out, adapter: adapterPath(name), quantize, ...layout, ...training });
     assertNear(

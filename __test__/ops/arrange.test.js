@@ -198,3 +198,12 @@ opTable([
     reference: ({ start, step = 1, count }) => build([count], ([i]) => start + i * step),
   },
 ]);
+
+opTable([
+  {
+    name: 'to',
+    cases: [{ x: input([0]) }, { x: input([3, 17]) }],
+    op: ({ x, device }) => ops.to(ops.to(x, 'cpu'), device),
+    reference: ({ x }) => x,
+  },
+]);

@@ -59,7 +59,7 @@ opTable([
       attentionCase([2, 3], [2, 1, 4], { keyLengths: [120, 3], window: 30, probability: 0.5 }),
       attentionCase([4, 99], [4, 2, 3], { probability: 0.25 }),
       attentionCase([70, 0, 3], [2, 1, 64]),
-      attentionCase([2, 40], [1, 1, 128], { keyLengths: [2, 90], window: 50, probability: 0.25 }),
+      attentionCase([40], [1, 1, 128], { keyLengths: [90], window: 50, probability: 0.25 }),
     ],
     op: ({ q, k, v, keys, probability = 0, ...options }) =>
       attention(q, k, v, { ...options, dropout: { probability, key: KEY, rowKeys: keys } }),

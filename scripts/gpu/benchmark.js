@@ -1,5 +1,5 @@
 // Measures the GPU beside PyTorch, and prints rows for the table as it goes. On the simulator it is only a rehearsal.
-import { execFileSync } from 'node:child_process';
+import { spawnSync } from 'node:child_process';
 import { mkdtempSync, rmSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -28,11 +28,17 @@ saveDecoder(decoder.initialize({ device: 'cuda' }), model);
 decoder.dispose();
 const data = writeRows(join(scratch, 'rows.jsonl'), STEPS * size.batchSize, size.length, size.config.vocab_size);
 
+/** Nothing if it fails, so that the other figures still come. */
 function peer(task) {
   native.releaseGpuMemory();
   const settings = JSON.stringify({ ...size, task, model, data, rate: RATE, device: isSimulated ? 'cpu' : 'cuda' });
-  const output = execFileSync(process.argv[2], [beside('../gpu/peer.py'), settings], { encoding: 'utf8' });
-  return JSON.parse(output.trim().split('\n').at(-1));
+  const { status, stdout } = spawnSync(process.argv[2], [beside('../gpu/peer.py'), settings], {
+    encoding: 'utf8',
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
+  return status === 0
+    ? JSON.parse(stdout.trim().split('\n').at(-1))
+    : print(`PyTorch's ${task} run`, 'see the log', '', 'FAILED');
 }
 
 const steps = await trainedSteps(size, scratch, { model, data });
@@ -48,6 +54,8 @@ print(
   '',
 );
 
+if (!isSimulated) print('tokens/s, peak GiB', `${speedOf(steps).toFixed(0)}, ${gibibytes(peak)}`, '', '');
+
 const copyRate = peer('copy');
 for (const [name, rate] of kernelBandwidths(isSimulated ? 2 : 1 << 16)) {
   printRatio(`${name}, to a copy`, `${(rate / 1e9).toFixed(0)} GB/s`, rate / copyRate, 0.8);
@@ -58,6 +66,7 @@ for (const [task, target] of [
   ['compiled', 1],
 ]) {
   const theirs = peer(task);
+  if (!theirs) continue;
   const apart = Math.max(...steps.map(({ loss }, step) => Math.abs(loss - theirs.steps[step].loss)));
   const [ourSpeed, theirSpeed] = [steps, theirs.steps].map(speedOf);
   print(`loss, against ${task} PyTorch`, `${apart.toFixed(4)} apart`, '0.02', apart < 0.02 ? 'ok' : 'FAILED');
@@ -67,6 +76,5 @@ for (const [task, target] of [
     ourSpeed / theirSpeed,
     target,
   );
-  if (!isSimulated)
-    print(`peak GiB, and ${task} PyTorch's`, `${gibibytes(peak)} and ${gibibytes(theirs.peak)}`, '', '');
+  if (!isSimulated) print(`peak GiB of ${task} PyTorch`, gibibytes(theirs.peak), '', '');
 }

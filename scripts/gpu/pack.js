@@ -54,5 +54,10 @@ if (values['pack-only'] || problemWith(() => native.gpus(false))) {
   rmSync(home, { recursive: true });
   execFileSync('tar', ['-xzf', BUNDLE, '-C', scratch]);
   const python = values.python?.includes('/') ? resolve(values.python) : values.python;
-  process.exitCode = spawnSync(join(home, 'run'), python ? ['--python', python] : [], { stdio: 'inherit' }).status ?? 1;
+  process.exitCode =
+    spawnSync(
+      join(home, 'run'),
+      ['--logs', join(ROOT, 'build', 'gpu-check-logs'), ...(python ? ['--python', python] : [])],
+      { stdio: 'inherit' },
+    ).status ?? 1;
 }

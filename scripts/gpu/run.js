@@ -7,6 +7,7 @@ import { availableParallelism } from 'node:os';
 import { join, resolve } from 'node:path';
 import { parseArgs } from 'node:util';
 import { native } from '../../dist/native/index.js';
+import { problemWith } from '../../dist/trainer/placement.js';
 import { printTable } from '../bench/measure.js';
 import { GPU_SUITES } from './suites.js';
 
@@ -15,11 +16,16 @@ const { python, logs } = parseArgs({ options }).values;
 const began = performance.now();
 const seconds = () => (performance.now() - began) / 1000;
 
+// NVIDIA's wheels may be in that Python's environment alone.
+const prefix = spawnSync(python, ['-c', 'import sys; print(sys.prefix)'], { encoding: 'utf8' }).stdout?.trim();
+if (prefix) process.env.VIRTUAL_ENV = prefix;
 spawnSync('node', ['dist/cli/main.js', 'doctor'], { stdio: 'inherit' });
-const [{ name: gpu }] = native.gpus(true);
+if (problemWith(() => native.gpus(true))) process.exit(1);
+const gpus = native.gpus(true);
+const gpu = gpus[0].name;
 const isSimulated = gpu === 'Simulated GPU';
 /** The checks and then the benchmark must end by these seconds, so that the table always comes within 8 minutes. */
-const [CHECKS_END, BENCHMARK_END] = isSimulated ? [3600, 3600] : [230, 470];
+const [CHECKS_END, BENCHMARK_END] = isSimulated ? [3600, 3600] : [260, 470];
 mkdirSync(logs, { recursive: true });
 
 /** Runs a program with its output in a log, and kills it with all its children at `deadline`. */
@@ -28,11 +34,12 @@ async function attempt(name, [program, ...args], { env, deadline = CHECKS_END } 
   const log = openSync(path, 'w');
   const child = spawn(program, args, { env: { ...process.env, ...env }, stdio: ['ignore', log, log], detached: true });
   const timer = setTimeout(() => process.kill(-child.pid, 'SIGKILL'), Math.max(0, deadline - seconds()) * 1000);
-  const [status] = await once(child, 'close').finally(() => clearTimeout(timer));
+  const [status, signal] = await once(child, 'close').finally(() => clearTimeout(timer));
   const output = readFileSync(path, 'utf8');
+  const verdict = status === 0 ? 'ok' : seconds() >= deadline ? 'OUT OF TIME' : `FAILED ${signal ?? ''}`.trim();
   console.log(`${seconds().toFixed(0)} s: ${name} ${status === 0 ? 'ended' : `failed; the end of ${resolve(path)}:`}`);
-  if (status !== 0) console.log(output.slice(-1200));
-  return { output, verdict: status === 0 ? 'ok' : status === null ? 'OUT OF TIME' : 'FAILED' };
+  if (status !== 0) console.log((output.match(/^not ok(.*\n){1,10}/gm)?.join('') ?? output).slice(-1500));
+  return { output, verdict };
 }
 
 async function compile() {
@@ -78,10 +85,11 @@ async function benchmark() {
   return verdict === 'ok' ? rows : [...rows, ['benchmark', '', '', verdict]];
 }
 
-const rows = [await compile()];
+const transport = gpus.length > 1 ? `NCCL on up to ${gpus.length} ranks` : 'NCCL on 1 rank, shm on more';
+const rows = [['transport', transport, '', ''], await compile()];
 const checks = [...Object.entries(GPU_SUITES).map(suite), conformance, ...['memcheck', 'racecheck'].map(sanitize)];
 if (availableParallelism() >= 8) rows.push(...(await Promise.all(checks.map((check) => check()))));
 else for (const check of checks) rows.push(await check());
 rows.push(...(await benchmark()));
 printTable(`${gpu}, ${seconds().toFixed(0)} s in all`, [['check', 'result', 'target', 'verdict'], ...rows]);
-process.exitCode = Number(rows.some(([, , , verdict]) => ['FAILED', 'OUT OF TIME'].includes(verdict)));
+process.exitCode = Number(rows.some(([, , , verdict]) => /FAILED|OUT OF TIME/.test(verdict)));

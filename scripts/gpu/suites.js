@@ -15,6 +15,6 @@ export const GPU_SUITES = {
     'distributed/{units,decoder}',
     'records/*',
     'trainer/resume',
-    'cuda/{nccl,training}',
+    'cuda/{nccl,nccl-alone,training}',
   ]),
 };

@@ -1,6 +1,6 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::Duration;
 
 use shardline_core::{DeviceRef, Error, Result, error};
@@ -12,6 +12,9 @@ use crate::order::{Order, brief};
 use crate::queue::{Queue, spawn};
 use crate::staged::run_staged;
 use crate::{Collective, Control, DEFAULT_TIMEOUT, Transport, Work, watchdog};
+
+/// For tests: has a group of one use NCCL too, which is the only way to run it on a machine with one GPU.
+static NCCL_ALONE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("SHARDLINE_NCCL_ALONE").is_some());
 
 /// How GPU tensors travel.
 #[derive(Clone, Copy)]
@@ -72,7 +75,7 @@ impl Job {
         }
         let rank = members.iter().position(|&member| member == self.order.control.rank()).expect("a member");
         let plan = Plan::new(collective, rank, members.len())?;
-        if members.len() == 1 {
+        if members.len() == 1 && !*NCCL_ALONE {
             return plan.run_alone().map(|()| Route::Done);
         }
         let nccl = self.nccl.get_or_init(|| NcclTransport::start(cuda, self.order.clone())).clone()?;

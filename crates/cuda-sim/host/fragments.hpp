@@ -9,9 +9,15 @@ struct Position {
 };
 
 // Elements count from the low half of the first register.
-__attribute__((always_inline)) constexpr Position in_a(int lane, int element) { return {lane / 4 + (element & 2) * 4, lane % 4 * 2 + (element & 1) + (element & 4) * 2}; }
-__attribute__((always_inline)) constexpr Position in_b(int lane, int element) { return {lane % 4 * 2 + (element & 1) + (element & 2) * 4, lane / 4}; }
-__attribute__((always_inline)) constexpr Position in_c(int lane, int element) { return {lane / 4 + (element & 2) * 4, lane % 4 * 2 + (element & 1)}; }
+__attribute__((always_inline)) constexpr Position in_a(int lane, int element) {
+  return {lane / 4 + (element & 2) * 4, lane % 4 * 2 + (element & 1) + (element & 4) * 2};
+}
+__attribute__((always_inline)) constexpr Position in_b(int lane, int element) {
+  return {lane % 4 * 2 + (element & 1) + (element & 2) * 4, lane / 4};
+}
+__attribute__((always_inline)) constexpr Position in_c(int lane, int element) {
+  return {lane / 4 + (element & 2) * 4, lane % 4 * 2 + (element & 1)};
+}
 
 // The row is the lane that gave its address.
 __attribute__((always_inline)) constexpr Position in_loaded(int lane, int element, bool transposed) {

@@ -17,12 +17,14 @@ inline float widen_f16(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 // The target is poisoned at once and filled only by the wait, as the hardware may write it at any time in between.
-template <int BYTES> UNCHECKED __attribute__((noinline)) void copy_async(void* target, const void* source, bool present) {
+template <int BYTES>
+UNCHECKED __attribute__((noinline)) void copy_async(void* target, const void* source, bool present) {
   using namespace sim;
   if (!is_shared(target, BYTES)) fault(ILLEGAL_ADDRESS, "cp.async to outside the block's shared memory", target);
   if (present && !is_global(source, BYTES)) fault(ILLEGAL_ADDRESS, "cp.async from outside every allocation", source);
   if (((u64)target | (u64)source) % BYTES) fault(MISALIGNED_ADDRESS, "a misaligned cp.async", source);
-  if (current->copies == sizeof current->pending / sizeof(Copy)) fault(LAUNCH_FAILED, "too many copies under way for the simulator");
+  if (current->copies == sizeof current->pending / sizeof(Copy))
+    fault(LAUNCH_FAILED, "too many copies under way for the simulator");
   __builtin_memset(target, 0xff, BYTES);
   current->pending[current->copies++] = {(u8*)target, present ? source : nullptr, BYTES, current->groups};
 }
@@ -34,9 +36,12 @@ template <int PENDING> UNCHECKED __attribute__((noinline)) void await_copies() {
   int left = 0;
   for (int i = 0; i < thread.copies; i++) {
     const sim::Copy copy = thread.pending[i];
-    if (copy.group >= thread.groups - PENDING) thread.pending[left++] = copy;
-    else if (copy.source) memcpy(copy.target, copy.source, copy.bytes);
-    else memset(copy.target, 0, copy.bytes);
+    if (copy.group >= thread.groups - PENDING)
+      thread.pending[left++] = copy;
+    else if (copy.source)
+      memcpy(copy.target, copy.source, copy.bytes);
+    else
+      memset(copy.target, 0, copy.bytes);
   }
   thread.copies = left;
 }
@@ -57,18 +62,22 @@ template <bool TRANSPOSE> UNCHECKED __attribute__((noinline)) void load_matrices
 }
 
 // Each lane puts its elements where they belong in the warp's matrices, and then takes its own dot products.
-template <Type T> UNCHECKED __attribute__((noinline)) void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <Type T>
+UNCHECKED __attribute__((noinline)) void multiply_add(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   using namespace sim;
   static float operands[2][24][16];
-  float(&left)[24][16] = operands[current->exchanges++ % 2], (*right)[16] = left + 16;
+  float (&left)[24][16] = operands[current->exchanges++ % 2], (*right)[16] = left + 16;
   const int lane = threadIdx.x % 32;
   const u32 pairs[6] = {a[0], a[1], a[2], a[3], b0, b1};
 #pragma GCC unroll 12
   for (int i = 0; i < 12; i++) {
     const u16 bits = pairs[i / 2] >> i % 2 * 16;
-    const float value = T == BF16 ? __builtin_bit_cast(float, (u32)bits << 16) : (float)__builtin_bit_cast(_Float16, bits);
-    if (i < 8) left[in_a(lane, i).row][in_a(lane, i).column] = value;
-    else right[in_b(lane, i - 8).column][in_b(lane, i - 8).row] = value;
+    const float value =
+        T == BF16 ? __builtin_bit_cast(float, (u32)bits << 16) : (float)__builtin_bit_cast(_Float16, bits);
+    if (i < 8)
+      left[in_a(lane, i).row][in_a(lane, i).column] = value;
+    else
+      right[in_b(lane, i - 8).column][in_b(lane, i - 8).row] = value;
   }
   pause(AT_WARP_BARRIER);
 #pragma GCC unroll 4

@@ -78,7 +78,8 @@ UNCHECKED static void pause(State state) {
 }
 
 UNCHECKED static void report(unsigned status, const char* what, unsigned long address = 0) {
-  snprintf(launch->message, sizeof launch->message, "%s (address %#lx, block %u, thread %u)", what, address, blockIdx.x, threadIdx.x);
+  snprintf(launch->message, sizeof launch->message, "%s (address %#lx, block %u, thread %u)", what, address, blockIdx.x,
+           threadIdx.x);
   launch->status = status;
 }
 
@@ -98,15 +99,20 @@ UNCHECKED static inline bool is_shared(const void* address, unsigned long bytes)
 
 UNCHECKED static inline bool is_global(const void* address, unsigned long bytes) {
   const unsigned long last = (unsigned long)address + bytes - 1 - launch->memory;
-  return within(address, bytes, (void*)launch->memory, launch->memory_bytes) && launch->allocated[(last - bytes + 1) / 256] &&
-         launch->allocated[last / 256] > last % 256;
+  return within(address, bytes, (void*)launch->memory, launch->memory_bytes) &&
+         launch->allocated[(last - bytes + 1) / 256] && launch->allocated[last / 256] > last % 256;
 }
 
 UNCHECKED static inline void check(const void* address, unsigned long bytes) {
-  if (within(address, bytes, launch->stacks, 1024 * STACK_BYTES) || is_global(address, bytes) || is_shared(address, bytes)) return;
-  if (within(address, 1, sim_shared, sizeof sim_shared)) fault(ILLEGAL_ADDRESS, "an access outside the block's shared memory", address);
-  if (within(address, 1, (void*)launch->memory, launch->memory_bytes)) fault(ILLEGAL_ADDRESS, "an access outside every allocation", address);
-  if (!within(address, bytes, __ehdr_start, _end - __ehdr_start)) fault(ILLEGAL_ADDRESS, "an access to host memory", address);
+  if (within(address, bytes, launch->stacks, 1024 * STACK_BYTES) || is_global(address, bytes) ||
+      is_shared(address, bytes))
+    return;
+  if (within(address, 1, sim_shared, sizeof sim_shared))
+    fault(ILLEGAL_ADDRESS, "an access outside the block's shared memory", address);
+  if (within(address, 1, (void*)launch->memory, launch->memory_bytes))
+    fault(ILLEGAL_ADDRESS, "an access outside every allocation", address);
+  if (!within(address, bytes, __ehdr_start, _end - __ehdr_start))
+    fault(ILLEGAL_ADDRESS, "an access to host memory", address);
 }
 
 // Posts a value of up to 24 bytes, and returns the mailboxes once all lanes have.
@@ -123,7 +129,9 @@ UNCHECKED static void enter() {
   pause(ENDED);
 }
 
-UNCHECKED static unsigned draw() { return (launch->seed = launch->seed * 6364136223846793005ul + 1442695040888963407ul) >> 33; }
+UNCHECKED static unsigned draw() {
+  return (launch->seed = launch->seed * 6364136223846793005ul + 1442695040888963407ul) >> 33;
+}
 
 // Returns whether any lane waits at the block's barrier.
 UNCHECKED static bool run_warp(Thread* lanes, unsigned count) {
@@ -138,7 +146,8 @@ UNCHECKED static bool run_warp(Thread* lanes, unsigned count) {
       reached[current->state]++;
     }
     if (launch->status || !reached[AT_WARP_BARRIER]) return reached[AT_BLOCK_BARRIER];
-    if (reached[AT_WARP_BARRIER] < 32) report(LAUNCH_FAILED, "only some lanes of a warp reached a shuffle or a warp barrier");
+    if (reached[AT_WARP_BARRIER] < 32)
+      report(LAUNCH_FAILED, "only some lanes of a warp reached a shuffle or a warp barrier");
   }
 }
 
@@ -194,8 +203,12 @@ template <class... P, void (*FUNCTION)(P...)> struct Entry<FUNCTION> {
 #define SIM_HOOKS(bytes) \
   SIM_HOOK __asan_load##bytes##_noabort(void* address) { sim::check(address, bytes); } \
   SIM_HOOK __asan_store##bytes##_noabort(void* address) { sim::check(address, bytes); }
-SIM_HOOKS(1) SIM_HOOKS(2) SIM_HOOKS(4) SIM_HOOKS(8) SIM_HOOKS(16)
-SIM_HOOK __asan_loadN_noabort(void* address, long bytes) { sim::check(address, bytes); }
+SIM_HOOKS(1)
+SIM_HOOKS(2) SIM_HOOKS(4) SIM_HOOKS(8) SIM_HOOKS(16) SIM_HOOK __asan_loadN_noabort(void* address, long bytes) {
+  sim::check(address, bytes);
+}
 SIM_HOOK __asan_storeN_noabort(void* address, long bytes) { sim::check(address, bytes); }
 SIM_HOOK __asan_handle_no_return() {}
-SIM_HOOK __ubsan_handle_type_mismatch_v1(void*, void* address) { sim::fault(sim::MISALIGNED_ADDRESS, "a misaligned access", address); }
+SIM_HOOK __ubsan_handle_type_mismatch_v1(void*, void* address) {
+  sim::fault(sim::MISALIGNED_ADDRESS, "a misaligned access", address);
+}

@@ -1,6 +1,6 @@
 //! NCCL's communicators and calls. Ranks meet in a folder, whose path is the unique id.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CStr;
 use std::fs;
 use std::path::PathBuf;
@@ -27,6 +27,7 @@ pub struct Communicator {
 #[derive(Default)]
 pub struct State {
     is_connected: bool,
+    is_finalizing: bool,
     /// Launches that the last group made. As in a nonblocking NCCL, they reach their stream only some time later.
     unqueued: Vec<(usize, Launch)>,
     /// For each peer, the launches that have included it.
@@ -36,6 +37,7 @@ pub struct State {
 }
 
 thread_local! {
+    static FINALIZING: Cell<Option<&'static Communicator>> = const { Cell::new(None) };
     /// The depth of groups, and their calls with their communicators and streams.
     static GROUP: RefCell<(u32, Vec<(&'static Communicator, usize, Call)>)> = RefCell::default();
 }
@@ -56,6 +58,7 @@ impl Communicator {
 
     fn status(&self) -> Outcome {
         let mut state = self.state.lock().expect("no panic");
+        state.is_finalizing = false;
         if !state.is_connected {
             let members: Vec<_> =
                 (0..self.size).map(|rank| self.member(rank)).collect::<Option<_>>().ok_or(IN_PROGRESS)?;
@@ -139,7 +142,12 @@ unsafe fn ncclCommGetAsyncError(comm: ncclComm_t, status: *mut ncclResult_t) -> 
 }
 
 unsafe fn ncclCommFinalize(comm: ncclComm_t) -> Outcome {
-    communicator(comm).and(Err(IN_PROGRESS))
+    let comm = communicator(comm)?;
+    let is_free =
+        FINALIZING.replace(Some(comm)).is_none_or(|earlier| !earlier.state.lock().expect("no panic").is_finalizing);
+    assert!(is_free, "two ncclCommFinalize at once on one thread, which corrupts older NCCL");
+    comm.state.lock().expect("no panic").is_finalizing = true;
+    Err(IN_PROGRESS)
 }
 
 unsafe fn ncclCommDestroy(comm: ncclComm_t) -> Outcome {

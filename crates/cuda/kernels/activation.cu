@@ -60,7 +60,8 @@ KERNEL(256) activation_backward(Activation kind, i64 rows, i64 width, Operands i
   const RowPiece piece(width);
   if (piece.row >= rows) return;
   const Span span = piece.in_row(piece.row, in.stride);
-  const Pack<float> gate = load_pack<float>(in.gate, span), dy = load_pack<float>(gradient, piece.in_row(piece.row, width));
+  const Pack<float> gate = load_pack<float>(in.gate, span),
+                    dy = load_pack<float>(gradient, piece.in_row(piece.row, width));
   const Pack<float> up = in.up.data ? load_pack<float>(in.up, span) : splat(1.0f);
   Activated result = activate(kind, gate);
   EACH(i, PACK) result.slopes[i] *= dy[i] * up[i], result.values[i] *= dy[i];

@@ -33,19 +33,26 @@ DEVICE u32 narrow_pair(Type type, float low, float high) {
 }
 
 DEVICE void store(Array array, i64 index, float value) {
-  if (array.type == F32) at<float>(array, index) = value;
-  else at<u16>(array, index) = (u16)narrow_pair(array.type, value, 0);
+  if (array.type == F32)
+    at<float>(array, index) = value;
+  else
+    at<u16>(array, index) = (u16)narrow_pair(array.type, value, 0);
 }
 
 DEVICE void store(Array array, i64 index, double value) {
-  if (array.type == F64) at<double>(array, index) = value;
-  else store(array, index, (float)value);
+  if (array.type == F64)
+    at<double>(array, index) = value;
+  else
+    store(array, index, (float)value);
 }
 
 DEVICE void store(Array array, i64 index, i64 value) {
-  if (array.type == BOOL) at<u8>(array, index) = value != 0;
-  else if (array.type == I32) at<int>(array, index) = (int)value;
-  else at<i64>(array, index) = value;
+  if (array.type == BOOL)
+    at<u8>(array, index) = value != 0;
+  else if (array.type == I32)
+    at<int>(array, index) = (int)value;
+  else
+    at<i64>(array, index) = value;
 }
 
 // A thread works on this many neighbouring elements: 16 bytes of a half type.
@@ -66,7 +73,9 @@ struct Span {
 DEVICE int pack_count(i64 column, i64 width) { return (int)least<i64>(PACK, width - column); }
 
 // This thread's pack of a flat tensor. Beyond the end its count is not positive.
-DEVICE Span flat_span(i64 length) { return {thread_index() * PACK, pack_count(thread_index() * PACK, length)}; }
+DEVICE Span flat_span(i64 length) {
+  return {thread_index() * PACK, pack_count(thread_index() * PACK, length)};
+}
 
 // This thread's pack, in a launch with whole packs for each row. The row may lie beyond the last.
 struct RowPiece {
@@ -140,7 +149,8 @@ template <> DEVICE Pack<double> load_pack(Array array, Span span) {
 }
 
 template <class N> DEVICE void store_each(Array array, Span span, const Pack<N>& pack) {
-  EACH(i, PACK) if (i < span.count) store(array, span.start + i, pack[i]);
+  EACH(i, PACK)
+    if (i < span.count) store(array, span.start + i, pack[i]);
 }
 
 DEVICE void store_pack(Array array, Span span, const Pack<i64>& pack) { store_each(array, span, pack); }
@@ -170,7 +180,9 @@ DEVICE void store_pack(Array array, Span span, const Pack<double>& pack) {
   }
 }
 
-template <class N> DEVICE void add_pack(Pack<N>& sum, const Pack<N>& term) { EACH(i, PACK) sum[i] += term[i]; }
+template <class N> DEVICE void add_pack(Pack<N>& sum, const Pack<N>& term) {
+  EACH(i, PACK) sum[i] += term[i];
+}
 
 // A gradient that is either replaced or added to.
 struct Destination {

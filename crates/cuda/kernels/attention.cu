@@ -24,13 +24,15 @@ DEVICE float* zeroed_sums(const Attention& a, int number) {
 }
 
 // sums = keep · sums + Σ lane's weight · row `first + lane · step` of `rows`, over `count` lanes.
-DEVICE void add_rows(const Attention& a, float* sums, float keep, float weight, Array rows, i64 first, int step, int count) {
+DEVICE void add_rows(const Attention& a, float* sums, float keep, float weight, Array rows, i64 first, int step,
+                     int count) {
   __syncwarp();
   shared<float>()[lane_index()] = weight;
   __syncwarp();
   EACH_COLUMN(column) {
     float sum = 0;
-    for (int i = 0; i < count; i++) sum = fmaf(shared<float>()[i], load<float>(rows, (first + i * step) * a.size + column), sum);
+    for (int i = 0; i < count; i++)
+      sum = fmaf(shared<float>()[i], load<float>(rows, (first + i * step) * a.size + column), sum);
     sums[column] = fmaf(sums[column], keep, sum);
   }
 }

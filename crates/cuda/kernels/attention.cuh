@@ -12,7 +12,9 @@ struct Tile {
   int unused;
 
   // A document's queries are its last positions.
-  DEVICE int offset() const { return keys - queries; }
+  DEVICE int offset() const {
+    return keys - queries;
+  }
 };
 
 struct Attention {
@@ -28,8 +30,12 @@ struct Attention {
   DEVICE bool sees(int position, int key) const { return key <= position && key > position - window; }
 
   // Rows of [tokens, heads] and of [keys, key heads].
-  DEVICE i64 query_row(const Tile& tile, int query, int head) const { return (tile.query_start + query) * heads + head; }
-  DEVICE i64 key_row(const Tile& tile, int key, int key_head) const { return (tile.key_start + key) * key_heads + key_head; }
+  DEVICE i64 query_row(const Tile& tile, int query, int head) const {
+    return (tile.query_start + query) * heads + head;
+  }
+  DEVICE i64 key_row(const Tile& tile, int key, int key_head) const {
+    return (tile.key_start + key) * key_heads + key_head;
+  }
 
   // The keys that `count` queries from `first` on see, and the queries that see `count` keys.
   struct Range {
@@ -54,6 +60,7 @@ struct Gradients {
   const float *log_sums, *deltas;
 };
 
-#define FOR_FLASH_SIZE(define, name, T, SIZE) define(name##_##SIZE, T, SIZE, false) define(name##_##SIZE##_dropout, T, SIZE, true)
+#define FOR_FLASH_SIZE(define, name, T, SIZE) \
+  define(name##_##SIZE, T, SIZE, false) define(name##_##SIZE##_dropout, T, SIZE, true)
 #define FOR_FLASH_TYPE(define, name, T) FOR_FLASH_SIZE(define, name, T, 64) FOR_FLASH_SIZE(define, name, T, 128)
 #define FOR_FLASH_VARIANTS(define) FOR_FLASH_TYPE(define, bf16, BF16) FOR_FLASH_TYPE(define, f16, F16)

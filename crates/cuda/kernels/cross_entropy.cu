@@ -3,8 +3,9 @@
 #include "fold.cuh"
 
 // With `weights`, it writes the gradient of the weighted losses, which may take the place of the logits.
-KERNEL(512) cross_entropy(Array logits, i64 classes, const i64* labels, double smoothing, const float* weights, float* losses,
-                          Array gradient) {
+KERNEL(
+    512) cross_entropy(Array logits, i64 classes, const i64* labels, double smoothing, const float* weights, float* losses,
+                   Array gradient) {
   const i64 start = blockIdx.x * classes, label = labels[blockIdx.x];
   const float chosen = at<float>(logits, start + label);
   float own_greatest = -FLOAT_MAX, own_total = 0, own_sum = 0;
@@ -25,7 +26,8 @@ KERNEL(512) cross_entropy(Array logits, i64 classes, const i64* labels, double s
   const double total = block_fold((double)own_total * expf(own_greatest - greatest), Sum());
   const double share = smoothing / classes;
   // Without smoothing, a logit of minus infinity elsewhere must not turn the loss into NaN.
-  const double expected = smoothing > 0 ? (1 - smoothing) * chosen + share * block_fold((double)own_sum, Sum()) : chosen;
+  const double expected =
+      smoothing > 0 ? (1 - smoothing) * chosen + share * block_fold((double)own_sum, Sum()) : chosen;
   if (threadIdx.x == 0) losses[blockIdx.x] = (float)(greatest - expected + log(total));
   if (!weights) return;
 

@@ -3,7 +3,24 @@
 #include "walk.cuh"
 
 // In the order of the Rust enums of the same names.
-enum Unary : int { NEG, ABS, SQUARE, SIGN, RELU, EXP, LOG, SQRT, RSQRT, TANH, SIGMOID, LOG_SIGMOID, SOFTPLUS, SIN, COS, NOT };
+enum Unary : int {
+  NEG,
+  ABS,
+  SQUARE,
+  SIGN,
+  RELU,
+  EXP,
+  LOG,
+  SQRT,
+  RSQRT,
+  TANH,
+  SIGMOID,
+  LOG_SIGMOID,
+  SOFTPLUS,
+  SIN,
+  COS,
+  NOT
+};
 enum Binary : int { ADD, SUB, MUL, DIV, POW, MAXIMUM, MINIMUM, EQ, NE, LT, LE, GT, GE, AND, OR };
 
 template <class N> DEVICE N softplus(N x) { return greater(x, N(0)) + log1p(exp(-fabs(x))); }
@@ -67,15 +84,30 @@ template <class N> DEVICE void binary(Binary op, const Walk& left, const Walk& r
   Pack<N> a = load_pack<N>(left, span);
   const Pack<N> b = load_pack<N>(right, span);
   switch (op) {
-    case ADD: EACH(i, PACK) a[i] = plus(a[i], b[i]); break;
-    case SUB: EACH(i, PACK) a[i] = minus(a[i], b[i]); break;
-    case MUL: EACH(i, PACK) a[i] = times(a[i], b[i]); break;
-    case DIV: EACH(i, PACK) a[i] = over(a[i], b[i]); break;
-    case POW: EACH(i, PACK) a[i] = power(a[i], b[i]); break;
-    case MAXIMUM: EACH(i, PACK) a[i] = greater(a[i], b[i]); break;
-    case MINIMUM: EACH(i, PACK) a[i] = lesser(a[i], b[i]); break;
+    case ADD:
+      EACH(i, PACK) a[i] = plus(a[i], b[i]);
+      break;
+    case SUB:
+      EACH(i, PACK) a[i] = minus(a[i], b[i]);
+      break;
+    case MUL:
+      EACH(i, PACK) a[i] = times(a[i], b[i]);
+      break;
+    case DIV:
+      EACH(i, PACK) a[i] = over(a[i], b[i]);
+      break;
+    case POW:
+      EACH(i, PACK) a[i] = power(a[i], b[i]);
+      break;
+    case MAXIMUM:
+      EACH(i, PACK) a[i] = greater(a[i], b[i]);
+      break;
+    case MINIMUM:
+      EACH(i, PACK) a[i] = lesser(a[i], b[i]);
+      break;
     default:
-      EACH(i, PACK) if (i < span.count) at<u8>(out, span.start + i) = compare(op, a[i], b[i]);
+      EACH(i, PACK)
+        if (i < span.count) at<u8>(out, span.start + i) = compare(op, a[i], b[i]);
       return;
   }
   store_pack(out, span, a);
@@ -97,7 +129,8 @@ template <class N> DEVICE void binary(Binary op, const Walk& left, const Walk& r
     const Pack<i64> holds = load_pack<i64>(condition, span); \
     Pack<N> chosen = load_pack<N>(a, span); \
     const Pack<N> other = load_pack<N>(b, span); \
-    EACH(i, PACK) if (!holds[i]) chosen[i] = other[i]; \
+    EACH(i, PACK) \
+      if (!holds[i]) chosen[i] = other[i]; \
     store_pack(out, span, chosen); \
   }
 FOR_NUMBERS(ELEMENTWISE)

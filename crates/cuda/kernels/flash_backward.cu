@@ -30,7 +30,9 @@ template <Type T, int SIZE, bool DROPS, bool OWNS_KEYS> DEVICE void backward(con
   const auto query_head_of = [&](int turn) { return OWNS_KEYS ? head * a.group() + turn / turns_per_head : head; };
 
   // Shared memory holds the own side, two passing sides, and two sets of the queries' log sums and deltas.
-  const auto statistics = [](int turn) { return shared<float>(6 * ROWS * SIZE * 2) + (OWNS_KEYS ? turn % 2 : 0) * 2 * ROWS; };
+  const auto statistics = [](int turn) {
+    return shared<float>(6 * ROWS * SIZE * 2) + (OWNS_KEYS ? turn % 2 : 0) * 2 * ROWS;
+  };
   const auto fetch_queries = [&](Side<SIZE> side, int turn, int first, int end) {
     const i64 row = a.query_row(tile, first, query_head_of(turn));
     side.fetch(a.q, g.dout, row, a.heads, end - first);
@@ -48,8 +50,10 @@ template <Type T, int SIZE, bool DROPS, bool OWNS_KEYS> DEVICE void backward(con
     commit_copies();
   };
   const Side<SIZE> mine(0);
-  if (OWNS_KEYS) fetch_keys(mine, tile.first, tile.keys);
-  else fetch_queries(mine, 0, tile.first, tile.queries);
+  if (OWNS_KEYS)
+    fetch_keys(mine, tile.first, tile.keys);
+  else
+    fetch_queries(mine, 0, tile.first, tile.queries);
   fetch_passing(0);
 
   Sums<1, SIZE / 8> scoring_gradient, value_gradient;
@@ -62,19 +66,21 @@ template <Type T, int SIZE, bool DROPS, bool OWNS_KEYS> DEVICE void backward(con
       Sums<1, STEP / 8> weights, slopes;
       weights.template add_dots<T>(mine.scoring.below(own), passing.scoring.below(part));
       slopes.template add_dots<T>(mine.valued.below(own), passing.valued.below(part));
-      const int first_query = OWNS_KEYS ? first_of(turn) : tile.first, first_key = OWNS_KEYS ? tile.first : first_of(turn);
+      const int first_query = OWNS_KEYS ? first_of(turn) : tile.first,
+                first_key = OWNS_KEYS ? tile.first : first_of(turn);
       const int position = first_query + tile.offset();
       const bool is_edge = !a.sees(position, first_key + ROWS - 1) || !a.sees(position + ROWS - 1, first_key);
-      EACH(n, STEP / 8) EACH(e, 4) {
-        const int row = own + fragment_row(e), column = part + 8 * n + fragment_column(e);
-        const int query = OWNS_KEYS ? column : row, key = first_key + (OWNS_KEYS ? row : column);
-        float &weight = weights.at[0][n][e], &slope = slopes.at[0][n][e];
-        weight = quick_exp2(fmaf(weight, a.scale * LOG2_E, statistics(turn)[query] * -LOG2_E));
-        if (is_edge && !a.sees(position + query, key)) weight = 0;
-        const float kept = DROPS ? a.kept(tile, first_query + query, query_head_of(turn), key) : 1;
-        slope = weight * (slope * kept - statistics(turn)[ROWS + query]);
-        weight *= kept;
-      }
+      EACH(n, STEP / 8)
+        EACH(e, 4) {
+          const int row = own + fragment_row(e), column = part + 8 * n + fragment_column(e);
+          const int query = OWNS_KEYS ? column : row, key = first_key + (OWNS_KEYS ? row : column);
+          float &weight = weights.at[0][n][e], &slope = slopes.at[0][n][e];
+          weight = quick_exp2(fmaf(weight, a.scale * LOG2_E, statistics(turn)[query] * -LOG2_E));
+          if (is_edge && !a.sees(position + query, key)) weight = 0;
+          const float kept = DROPS ? a.kept(tile, first_query + query, query_head_of(turn), key) : 1;
+          slope = weight * (slope * kept - statistics(turn)[ROWS + query]);
+          if (kept == 0) weight = 0;
+        }
       if (OWNS_KEYS) value_gradient.template add_weighted<T>(weights, passing.valued.below(part));
       scoring_gradient.template add_weighted<T>(slopes, passing.scoring.below(part));
     }
@@ -83,11 +89,15 @@ template <Type T, int SIZE, bool DROPS, bool OWNS_KEYS> DEVICE void backward(con
   // Keys that no query sees take no turn, and their copies are still under way.
   await_copies<0>();
   __syncthreads();
-  const i64 start = (OWNS_KEYS ? a.key_row(tile, tile.first + own, head) : a.query_row(tile, tile.first + own, head)) * SIZE;
+  const i64 start =
+      (OWNS_KEYS ? a.key_row(tile, tile.first + own, head) : a.query_row(tile, tile.first + own, head)) * SIZE;
   const int rows = (OWNS_KEYS ? tile.keys : tile.queries) - tile.first - own;
   u16* target = (u16*)(OWNS_KEYS ? g.dk : g.dq).data + start;
   scoring_gradient.template store<T>(mine.scoring.below(own), target, (i64)heads * SIZE, rows, a.scale);
-  if (OWNS_KEYS) value_gradient.template store<T>(mine.valued.below(own), (u16*)g.dv.data + start, (i64)heads * SIZE, rows);
+  if (!OWNS_KEYS) return;
+  target = (u16*)g.dv.data + start;
+  value_gradient.template store<T>(mine.valued.below(own), target, (i64)heads * SIZE, rows,
+                                   DROPS ? a.dropout.scale : 1);
 }
 
 #define BACKWARD(name, T, SIZE, DROPS) \

@@ -25,7 +25,8 @@ template <Type T, int SIZE, int M, bool DROPS> DEVICE void forward(const Attenti
   // Scores are in units of ln 2. Each lane keeps its own share of a row's total.
   Sums<M, SIZE / 8> sums;
   float greatest[M][2], totals[M][2];
-  EACH(m, M) EACH(half, 2) greatest[m][half] = -FLOAT_MAX, totals[m][half] = 0;
+  EACH(m, M)
+    EACH(half, 2) greatest[m][half] = -FLOAT_MAX, totals[m][half] = 0;
   for (int first = range.start; first < range.end; first += KEYS) {
     await_copies<0>();
     __syncthreads();
@@ -37,35 +38,49 @@ template <Type T, int SIZE, int M, bool DROPS> DEVICE void forward(const Attenti
     if (first + KEYS < range.end) fetch(k, a.k, first + KEYS);
 
     const int position = tile.first + own + offset;
-    EACH(m, M) EACH(n, KEYS / 8) EACH(e, 4) scores.at[m][n][e] *= a.scale * LOG2_E;
+    EACH(m, M)
+      EACH(n, KEYS / 8)
+        EACH(e, 4) scores.at[m][n][e] *= a.scale * LOG2_E;
     if (!a.sees(position, first + KEYS - 1) || !a.sees(position + 16 * M - 1, first)) {
-      EACH(m, M) EACH(n, KEYS / 8) EACH(e, 4) {
-        if (!a.sees(position + 16 * m + fragment_row(e), first + 8 * n + fragment_column(e))) scores.at[m][n][e] = -infinity();
-      }
+      EACH(m, M)
+        EACH(n, KEYS / 8)
+          EACH(e, 4) {
+            if (!a.sees(position + 16 * m + fragment_row(e), first + 8 * n + fragment_column(e)))
+              scores.at[m][n][e] = -infinity();
+          }
     }
-    EACH(m, M) EACH(half, 2) {
-      float raised = greatest[m][half];
-      EACH(n, KEYS / 8) EACH(e, 2) raised = fmaxf(raised, scores.at[m][n][2 * half + e]);
-      raised = warp_fold<4>(raised, [](float x, float y) { return fmaxf(x, y); });
-      const float keep = quick_exp2(greatest[m][half] - raised);
-      greatest[m][half] = raised, totals[m][half] *= keep;
-      EACH(n, SIZE / 8) EACH(e, 2) sums.at[m][n][2 * half + e] *= keep;
-      EACH(n, KEYS / 8) EACH(e, 2) {
-        float& score = scores.at[m][n][2 * half + e];
-        totals[m][half] += score = quick_exp2(score - raised);
-        if (DROPS) score *= a.kept(tile, tile.first + own + 16 * m + fragment_row(2 * half), head, first + 8 * n + fragment_column(e));
+    EACH(m, M)
+      EACH(half, 2) {
+        float raised = greatest[m][half];
+        EACH(n, KEYS / 8)
+          EACH(e, 2) raised = fmaxf(raised, scores.at[m][n][2 * half + e]);
+        raised = warp_fold<4>(raised, [](float x, float y) { return fmaxf(x, y); });
+        const float keep = quick_exp2(greatest[m][half] - raised);
+        greatest[m][half] = raised, totals[m][half] *= keep;
+        EACH(n, SIZE / 8)
+          EACH(e, 2) sums.at[m][n][2 * half + e] *= keep;
+        EACH(n, KEYS / 8)
+          EACH(e, 2) {
+            float& score = scores.at[m][n][2 * half + e];
+            totals[m][half] += score = quick_exp2(score - raised);
+            // Dropout's scale comes last, so that it adds no rounding to the weights.
+            const int query = tile.first + own + 16 * m + fragment_row(2 * half);
+            if (DROPS && a.kept(tile, query, head, first + 8 * n + fragment_column(e)) == 0) score = 0;
+          }
       }
-    }
     sums.template add_weighted<T>(scores, v);
   }
 
   const int rows = tile.queries - tile.first - own;
-  EACH(m, M) EACH(half, 2) {
-    const float total = warp_fold<4>(totals[m][half], Sum()), reciprocal = 1 / total;
-    EACH(n, SIZE / 8) EACH(e, 2) sums.at[m][n][2 * half + e] *= reciprocal;
-    const int row = 16 * m + fragment_row(2 * half);
-    if (row < rows && lane_index() % 4 == 0) log_sums[first_row + (i64)(own + row) * a.heads] = greatest[m][half] * LN_2 + logf(total);
-  }
+  EACH(m, M)
+    EACH(half, 2) {
+      const float total = warp_fold<4>(totals[m][half], Sum()), reciprocal = (DROPS ? a.dropout.scale : 1) / total;
+      EACH(n, SIZE / 8)
+        EACH(e, 2) sums.at[m][n][2 * half + e] *= reciprocal;
+      const int row = 16 * m + fragment_row(2 * half);
+      if (row < rows && lane_index() % 4 == 0)
+        log_sums[first_row + (i64)(own + row) * a.heads] = greatest[m][half] * LN_2 + logf(total);
+    }
   sums.template store<T>(q.below(own), out + first_row * SIZE + own * stride, stride, rows);
 }
 

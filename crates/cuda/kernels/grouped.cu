@@ -27,8 +27,10 @@ struct Place {
     int low = 0;
     for (int high = products.count; high - low > 1;) {
       const int middle = (low + high) / 2;
-      if (products.parts[middle].first_block <= blockIdx.x) low = middle;
-      else high = middle;
+      if (products.parts[middle].first_block <= blockIdx.x)
+        low = middle;
+      else
+        high = middle;
     }
     part = products.parts[low];
     const int tile = blockIdx.x - part.first_block, across = (part.columns + edge - 1) / edge;
@@ -58,19 +60,23 @@ template <class N> DEVICE void grouped(const Products& p) {
     if (row + threadIdx.x / 16 >= part.rows) continue;
     for (int d = 0; d < least(DEPTH, part.depth - k); d++) {
       N a[4], b[4];
-      EACH(i, 4) a[i] = left[d * STRIDE + threadIdx.x / 16 + 16 * i], b[i] = right[d * STRIDE + threadIdx.x % 16 + 16 * i];
-      EACH(i, 4) EACH(j, 4) sums[i][j] = fma(a[i], b[j], sums[i][j]);
+      EACH(i, 4)
+        a[i] = left[d * STRIDE + threadIdx.x / 16 + 16 * i], b[i] = right[d * STRIDE + threadIdx.x % 16 + 16 * i];
+      EACH(i, 4)
+        EACH(j, 4) sums[i][j] = fma(a[i], b[j], sums[i][j]);
     }
   }
-  EACH(i, 4) EACH(j, 4) {
-    const int r = row + threadIdx.x / 16 + 16 * i, c = column + threadIdx.x % 16 + 16 * j;
-    if (r >= part.rows || c >= part.columns) continue;
-    const i64 index = part.out + (i64)r * part.columns + c;
-    store(p.out.array, index, p.out.accumulate ? load<N>(p.out.array, index) + sums[i][j] : sums[i][j]);
-  }
+  EACH(i, 4)
+    EACH(j, 4) {
+      const int r = row + threadIdx.x / 16 + 16 * i, c = column + threadIdx.x % 16 + 16 * j;
+      if (r >= part.rows || c >= part.columns) continue;
+      const i64 index = part.out + (i64)r * part.columns + c;
+      store(p.out.array, index, p.out.accumulate ? load<N>(p.out.array, index) + sums[i][j] : sums[i][j]);
+    }
 }
 
-#define GROUPED(name, N) KERNEL(256) grouped_##name(Products products) { grouped<N>(products); }
+#define GROUPED(name, N) \
+  KERNEL(256) grouped_##name(Products products) { grouped<N>(products); }
 FOR_FLOATS(GROUPED)
 
 constexpr int EDGE = 128, DEPTH = 64, STAGES = 3;
@@ -80,8 +86,10 @@ template <bool DEPTH_LAST> struct Operand : Panel<DEPTH_LAST ? DEPTH : EDGE> {
   DEVICE Operand(int number) : Panel<DEPTH_LAST ? DEPTH : EDGE>{shared<u16>() + number * EDGE * DEPTH} {}
 
   DEVICE void fill(const u16* matrix, int first, int count, int k, int depth) const {
-    if constexpr (DEPTH_LAST) this->template fetch<EDGE, 256>(matrix + (i64)first * depth + k, depth, count - first, depth - k);
-    else this->template fetch<DEPTH, 256>(matrix + (i64)k * count + first, count, depth - k, count - first);
+    if constexpr (DEPTH_LAST)
+      this->template fetch<EDGE, 256>(matrix + (i64)first * depth + k, depth, count - first, depth - k);
+    else
+      this->template fetch<DEPTH, 256>(matrix + (i64)k * count + first, count, depth - k, count - first);
   }
 };
 
@@ -94,7 +102,8 @@ template <Type T, bool LEFT_DEPTH_LAST, bool RIGHT_DEPTH_LAST> DEVICE void group
     if (turn * DEPTH < part.depth) {
       const int stage = turn % STAGES, k = turn * DEPTH;
       Operand<LEFT_DEPTH_LAST>(2 * stage).fill(&at<u16>(p.left, part.left), place.row, part.rows, k, part.depth);
-      Operand<RIGHT_DEPTH_LAST>(2 * stage + 1).fill(&at<u16>(p.right, part.right), place.column, part.columns, k, part.depth);
+      Operand<RIGHT_DEPTH_LAST>(2 * stage + 1)
+          .fill(&at<u16>(p.right, part.right), place.column, part.columns, k, part.depth);
     }
     commit_copies();
   };
@@ -114,16 +123,20 @@ template <Type T, bool LEFT_DEPTH_LAST, bool RIGHT_DEPTH_LAST> DEVICE void group
       sums.template add<T, RIGHT_DEPTH_LAST>(a, right, own_column, 16 * step);
     }
   }
-  EACH(m, 4) EACH(n, 4) EACH(half, 2) {
-    const int row = place.row + own_row + 16 * m + fragment_row(2 * half);
-    const int column = place.column + own_column + 8 * n + fragment_column(0);
-    if (row >= part.rows || column >= part.columns) continue;
-    const i64 index = part.out + (i64)row * part.columns + column;
-    float2 pair = {sums.at[m][n][2 * half], sums.at[m][n][2 * half + 1]};
-    if (p.out.accumulate) pair.x += load<float>(p.out.array, index), pair.y += load<float>(p.out.array, index + 1);
-    if (p.out.array.type == F32) at<float2>(p.out.array, index / 2) = pair;
-    else at<u32>(p.out.array, index / 2) = narrow_pair(p.out.array.type, pair.x, pair.y);
-  }
+  EACH(m, 4)
+    EACH(n, 4)
+      EACH(half, 2) {
+        const int row = place.row + own_row + 16 * m + fragment_row(2 * half);
+        const int column = place.column + own_column + 8 * n + fragment_column(0);
+        if (row >= part.rows || column >= part.columns) continue;
+        const i64 index = part.out + (i64)row * part.columns + column;
+        float2 pair = {sums.at[m][n][2 * half], sums.at[m][n][2 * half + 1]};
+        if (p.out.accumulate) pair.x += load<float>(p.out.array, index), pair.y += load<float>(p.out.array, index + 1);
+        if (p.out.array.type == F32)
+          at<float2>(p.out.array, index / 2) = pair;
+        else
+          at<u32>(p.out.array, index / 2) = narrow_pair(p.out.array.type, pair.x, pair.y);
+      }
 }
 
 // The names end in n for a plain side and t for a transposed one.

@@ -11,7 +11,9 @@ struct Levels {
 };
 
 // The earlier code of each pair is in the high half of its byte.
-DEVICE int shift_of(int position) { return (position ^ 1) * 4; }
+DEVICE int shift_of(int position) {
+  return (position ^ 1) * 4;
+}
 
 KERNEL(256) nf4_quantize(Levels levels, Array x, i64 length, u32* packed) {
   const Pack<float> values = load_pack<float>(x, flat_span(length));
@@ -23,9 +25,10 @@ KERNEL(256) nf4_quantize(Levels levels, Array x, i64 length, u32* packed) {
   if (block * 64 >= length) return;
   const float reciprocal = 1 / fmaxf(__uint_as_float(greatest), LEAST_SCALE);
   u32 word = 0;
-  EACH(i, PACK) EACH(level, 15) {
-    word += (u32)(values[i] * reciprocal > (levels.values[level] + levels.values[level + 1]) / 2) << shift_of(i);
-  }
+  EACH(i, PACK)
+    EACH(level, 15) {
+      word += (u32)(values[i] * reciprocal > (levels.values[level] + levels.values[level + 1]) / 2) << shift_of(i);
+    }
   packed[block * WORDS + threadIdx.x % 8] = word;
   if (threadIdx.x % 8 == 0) packed[block * WORDS + 8] = greatest;
 }

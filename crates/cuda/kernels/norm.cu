@@ -60,7 +60,7 @@ KERNEL(256) norm_forward(Norm norm, Array x, Array residual, Array sum, Array we
 
 // Block `b` takes every `gridDim.x`-th row, and leaves its share of the parameters' gradients in row `b` of the sums.
 KERNEL(256) norm_backward(Norm norm, Array x, Array weight, Array dy, Array passed, Destination dx, Array weight_sums,
-                          Array bias_sums) {
+                   Array bias_sums) {
   for (i64 row = blockIdx.x; row < norm.rows; row += gridDim.x) {
     const float mean = mean_of(norm, x, row);
     float squares = 0, projection = 0, total = 0;

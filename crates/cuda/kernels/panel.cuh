@@ -14,10 +14,13 @@ template <int WIDTH> struct Panel {
 
   DEVICE u16* at(int row, int column) const { return data + row * WIDTH + (column ^ ((row & 7) << 3)); }
   // `rows` is a multiple of 8.
-  DEVICE Panel below(int rows) const { return {data + rows * WIDTH}; }
+  DEVICE Panel below(int rows) const {
+    return {data + rows * WIDTH};
+  }
 
   // Starts to fill the panel from a matrix of `rows` × `columns`, and with zeros beyond it.
-  template <int ROWS, int THREADS> DEVICE void fetch(const u16* source, i64 stride, int rows, int columns = WIDTH) const {
+  template <int ROWS, int THREADS>
+  DEVICE void fetch(const u16* source, i64 stride, int rows, int columns = WIDTH) const {
     constexpr int PIECES = WIDTH / 8, STEP = THREADS / PIECES;
     const int first = threadIdx.x / PIECES, column = threadIdx.x % PIECES * 8;
     EACH(i, ROWS / STEP) {
@@ -29,14 +32,18 @@ template <int WIDTH> struct Panel {
 
   // The left operand for the 16 × 16 block at `m`, `k`, from a panel that is [m, k], or else [k, m].
   template <bool DEPTH_LAST> DEVICE void left(u32 (&a)[4], int m, int k) const {
-    if constexpr (DEPTH_LAST) load_matrices<false>(a, down_first(m, k));
-    else load_matrices<true>(a, across_first(k, m));
+    if constexpr (DEPTH_LAST)
+      load_matrices<false>(a, down_first(m, k));
+    else
+      load_matrices<true>(a, across_first(k, m));
   }
 
   // The right operands for two blocks of 8 columns from `n` on, from a panel that is [n, k], or else [k, n].
   template <bool DEPTH_LAST> DEVICE void right(u32 (&b)[4], int n, int k) const {
-    if constexpr (DEPTH_LAST) load_matrices<false>(b, across_first(n, k));
-    else load_matrices<true>(b, down_first(k, n));
+    if constexpr (DEPTH_LAST)
+      load_matrices<false>(b, across_first(n, k));
+    else
+      load_matrices<true>(b, down_first(k, n));
   }
 
   // This lane's row address, for the two orders in which a 16 × 16 block's quarters are taken.
@@ -52,10 +59,15 @@ template <int WIDTH> struct Panel {
 template <int M, int N> struct Sums {
   float at[M][N][4];
 
-  DEVICE Sums() { EACH(m, M) EACH(n, N) EACH(e, 4) at[m][n][e] = 0; }
+  DEVICE Sums() {
+    EACH(m, M)
+      EACH(n, N)
+        EACH(e, 4) at[m][n][e] = 0;
+  }
 
   // Adds the product of the left operands and the 16 rows of depth from `k` on, of the columns from `first` on.
-  template <Type T, bool DEPTH_LAST, int WIDTH> DEVICE void add(const u32 (&a)[M][4], Panel<WIDTH> panel, int first, int k) {
+  template <Type T, bool DEPTH_LAST, int WIDTH>
+  DEVICE void add(const u32 (&a)[M][4], Panel<WIDTH> panel, int first, int k) {
     EACH(pair, N / 2) {
       u32 b[4];
       panel.template right<DEPTH_LAST>(b, first + 16 * pair, k);
@@ -79,10 +91,11 @@ template <int M, int N> struct Sums {
   template <Type T, int K, int WIDTH> DEVICE void add_weighted(const Sums<M, K>& weights, Panel<WIDTH> rows) {
     EACH(step, K / 2) {
       u32 a[M][4];
-      EACH(m, M) EACH(i, 4) {
-        const float* pair = weights.at[m][2 * step + i / 2] + i % 2 * 2;
-        a[m][i] = narrow_pair<T>(pair[0], pair[1]);
-      }
+      EACH(m, M)
+        EACH(i, 4) {
+          const float* pair = weights.at[m][2 * step + i / 2] + i % 2 * 2;
+          a[m][i] = narrow_pair<T>(pair[0], pair[1]);
+        }
       add<T, false>(a, rows, 0, 16 * step);
     }
   }
@@ -90,10 +103,12 @@ template <int M, int N> struct Sums {
   // Writes the first `rows` rows 16 bytes at a time, by way of a panel that only this warp uses.
   template <Type T> DEVICE void store(Panel<8 * N> spare, u16* target, i64 stride, int rows, float factor = 1) const {
     __syncwarp();
-    EACH(m, M) EACH(n, N) EACH(half, 2) {
-      const u32 pair = narrow_pair<T>(at[m][n][2 * half] * factor, at[m][n][2 * half + 1] * factor);
-      *(u32*)spare.at(16 * m + fragment_row(2 * half), 8 * n + fragment_column(0)) = pair;
-    }
+    EACH(m, M)
+      EACH(n, N)
+        EACH(half, 2) {
+          const u32 pair = narrow_pair<T>(at[m][n][2 * half] * factor, at[m][n][2 * half + 1] * factor);
+          *(u32*)spare.at(16 * m + fragment_row(2 * half), 8 * n + fragment_column(0)) = pair;
+        }
     __syncwarp();
     EACH(i, M * N / 2) {
       const int row = (32 * i + lane_index()) / N, column = lane_index() % N * 8;

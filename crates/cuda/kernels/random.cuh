@@ -23,7 +23,9 @@ struct Stream {
   DEVICE float uniform(u32 column) const { return (float)(int)(bits(column) >> 8) / (1 << 24); }
 };
 
-DEVICE Stream stream_of(u64 key, u64 row_key, u32 substream) { return {absorb(absorb(absorb(0, key), row_key), substream)}; }
+DEVICE Stream stream_of(u64 key, u64 row_key, u32 substream) {
+  return {absorb(absorb(absorb(0, key), row_key), substream)};
+}
 
 struct Dropout {
   u32 threshold;

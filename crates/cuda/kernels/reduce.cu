@@ -35,7 +35,8 @@ template <class N> DEVICE void fold_rows(const Pass& pass) {
   EACH_PACK(column, count) {
     const Span span = {start + column, pack_count(column, count)};
     const Pack<N> values = load_pack<N>(pass.x, span);
-    EACH(i, PACK) if (i < span.count) total = pass(total, values[i]);
+    EACH(i, PACK)
+      if (i < span.count) total = pass(total, values[i]);
   }
   total = block_fold(total, pass);
   if (threadIdx.x == 0) pass.finish(blockIdx.x, total);

@@ -11,7 +11,9 @@ struct Router {
 #define EACH_OWN(expert, count) for (int expert = lane_index(); expert < (count); expert += 32)
 
 // Brings NaN and the infinities into the finite numbers, so that minus infinity can mark what may not be chosen.
-DEVICE float rank_of(float score) { return score > -FLOAT_MAX ? fminf(score, FLOAT_MAX) : -FLOAT_MAX; }
+DEVICE float rank_of(float score) {
+  return score > -FLOAT_MAX ? fminf(score, FLOAT_MAX) : -FLOAT_MAX;
+}
 
 struct Best {
   int index;
@@ -22,7 +24,8 @@ struct Best {
 DEVICE Best take_best(float* ranks, int count) {
   __syncwarp();
   Best own = {count, -infinity()};
-  EACH_OWN(i, count) if (ranks[i] > own.rank) own = {i, ranks[i]};
+  EACH_OWN(i, count)
+    if (ranks[i] > own.rank) own = {i, ranks[i]};
   const float rank = warp_fold(own.rank, Greatest());
   const int index = warp_fold(own.rank == rank ? own.index : count, Least());
   if (own.index == index) ranks[index] = -infinity();
@@ -33,11 +36,13 @@ DEVICE Best take_best(float* ranks, int count) {
 // Writes the scores, and returns what they are divided by to give probabilities.
 DEVICE float score_row(const Router& router, Array logits, float* scores) {
   float shift = -infinity(), sum = 0;
-  EACH_OWN(e, router.experts) shift = fmaxf(shift, scores[e] = load<float>(logits, (i64)blockIdx.x * router.experts + e));
+  EACH_OWN(e, router.experts)
+    shift = fmaxf(shift, scores[e] = load<float>(logits, (i64)blockIdx.x * router.experts + e));
   shift = warp_fold(shift, Greatest());
   EACH_OWN(e, router.experts) sum += scores[e] = router.is_sigmoid ? sigmoid(scores[e]) : expf(scores[e] - shift);
   sum = warp_fold(sum, Sum());
-  if (!router.is_sigmoid) EACH_OWN(e, router.experts) scores[e] /= sum;
+  if (!router.is_sigmoid)
+    EACH_OWN(e, router.experts) scores[e] /= sum;
   __syncwarp();
   return router.is_sigmoid ? sum + router.sum_floor : 1;
 }
@@ -52,7 +57,8 @@ DEVICE void keep_best_groups(const Router& router, float* ranks, float* spare) {
     if (lane_index() == 0) spare[group] = rank_of(score);
   }
   for (int i = 0; i < router.kept_groups; i++) take_best(spare, router.groups);
-  EACH_OWN(e, router.experts) if (spare[e / size] != -infinity()) ranks[e] = -infinity();
+  EACH_OWN(e, router.experts)
+    if (spare[e / size] != -infinity()) ranks[e] = -infinity();
 }
 
 // What the scores of a token's experts are divided by.
@@ -83,21 +89,24 @@ KERNEL(32) route(Router router, Array logits, Array bias, int* experts, float* w
 
 // Dividing by a sum takes away the gradient's mean under the quotients.
 KERNEL(32) route_backward(Router router, Array logits, const int* experts, const float* weight_gradients,
-                          const float* probability_gradients, Array out) {
+                    const float* probability_gradients, Array out) {
   float *scores = shared<float>(), *slopes = scores + router.experts;
   const i64 row = (i64)blockIdx.x * router.experts, first = (i64)blockIdx.x * router.top_k;
   const float total = score_row(router, logits, scores);
   float mean = 0;
-  if (probability_gradients) EACH_OWN(e, router.experts) mean += probability_gradients[row + e] * scores[e];
+  if (probability_gradients)
+    EACH_OWN(e, router.experts) mean += probability_gradients[row + e] * scores[e];
   mean = warp_fold(mean, Sum()) / total;
   EACH_OWN(e, router.experts) slopes[e] = probability_gradients ? (probability_gradients[row + e] - mean) / total : 0;
   if (weight_gradients) {
     const float divisor = weight_divisor(router, scores, experts + first);
     float weighted = 0;
-    for (int j = 0; router.renormalize && j < router.top_k; j++) weighted += weight_gradients[first + j] * scores[experts[first + j]];
+    for (int j = 0; router.renormalize && j < router.top_k; j++)
+      weighted += weight_gradients[first + j] * scores[experts[first + j]];
     for (int j = 0; j < router.top_k; j++) {
       const int expert = experts[first + j];
-      if (expert % 32 == lane_index()) slopes[expert] += (weight_gradients[first + j] - weighted / divisor) / divisor * router.scale;
+      if (expert % 32 == lane_index())
+        slopes[expert] += (weight_gradients[first + j] - weighted / divisor) / divisor * router.scale;
     }
   }
   mean = 0;

@@ -10,7 +10,8 @@ template <class N> DEVICE void softmax(Kind kind, Array x, i64 width, Array out)
   N shift = -infinity();
   EACH_PACK(column, width) {
     const Pack<N> values = load_pack<N>(x, span_of(column, width));
-    EACH(i, PACK) if (column + i < width) shift = greater(shift, values[i]);
+    EACH(i, PACK)
+      if (column + i < width) shift = greater(shift, values[i]);
   }
   shift = block_fold(shift, Greatest());
   if (!(fabs(shift) < infinity())) shift = 0;
@@ -18,7 +19,8 @@ template <class N> DEVICE void softmax(Kind kind, Array x, i64 width, Array out)
   EACH_PACK(column, width) {
     const Pack<N> values = load_pack<N>(x, span_of(column, width));
     N sum = 0;
-    EACH(i, PACK) if (column + i < width) sum += exp(values[i] - shift);
+    EACH(i, PACK)
+      if (column + i < width) sum += exp(values[i] - shift);
     total += sum;
   }
   total = block_fold(total, Sum());

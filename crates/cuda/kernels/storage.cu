@@ -35,9 +35,12 @@ template <class N> DEVICE void fill_steps(Array out, Span span, N start, N step)
 KERNEL(256) fill(Array out, i64 length, double start, double step) {
   const Span span = flat_span(length);
   if (span.count <= 0) return;
-  if (out.type > F64) fill_steps<i64>(out, span, (i64)start, (i64)step);
-  else if (out.type != F64 && step == 0) store_pack(out, span, splat((float)start));
-  else fill_steps<double>(out, span, start, step);
+  if (out.type > F64)
+    fill_steps<i64>(out, span, (i64)start, (i64)step);
+  else if (out.type != F64 && step == 0)
+    store_pack(out, span, splat((float)start));
+  else
+    fill_steps<double>(out, span, start, step);
 }
 
 #define CONVERT(name, N) \

@@ -53,7 +53,9 @@ struct Formula {
 };
 
 // With `eps = 0`, a weight whose gradient has always been zero stays where it is, rather than becoming NaN.
-DEVICE float quotient(float dividend, float divisor) { return divisor == 0 ? 0.0f : dividend / divisor; }
+DEVICE float quotient(float dividend, float divisor) {
+  return divisor == 0 ? 0.0f : dividend / divisor;
+}
 
 // Each rule updates the state and returns the new weight.
 DEVICE float adam(const Formula& f, float weight, float plain, float (&state)[SLOTS]) {
@@ -88,8 +90,10 @@ DEVICE float rms_prop(const Formula& f, float weight, float plain, float (&state
   }
   float direction = quotient(gradient, sqrtf(variance) + f.eps);
   if (f.options & Formula::MOMENTUM) {
-    if (f.options & Formula::CENTERED) direction = state[2] = f.first(state[2], direction);
-    else direction = state[1] = f.first(state[1], direction);
+    if (f.options & Formula::CENTERED)
+      direction = state[2] = f.first(state[2], direction);
+    else
+      direction = state[1] = f.first(state[1], direction);
   }
   return fmaf(direction, -f.rate, weight);
 }
@@ -153,7 +157,8 @@ KERNEL(256) update(const __grid_constant__ Table<Update> table) {
       case Formula::RMS_PROP: APPLY(rms_prop);
       default: APPLY(adan);
     }
-    EACH(s, SLOTS) if (entry.slots[s]) store_pack({(u8*)entry.slots[s], F32}, span, slots[s]);
+    EACH(s, SLOTS)
+      if (entry.slots[s]) store_pack({(u8*)entry.slots[s], F32}, span, slots[s]);
     if (entry.master) store_pack(exact, span, weights);
     store_pack(entry.weight, span, weights);
   }

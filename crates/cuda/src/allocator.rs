@@ -13,6 +13,8 @@ const ALIGNMENT: usize = 256;
 const PAGE: usize = 2 << 20;
 /// Smaller blocks have segments of their own, so that a long-lived scalar cannot hold a large one.
 const LARGE_BLOCK: usize = 1 << 20;
+/// The cache is emptied before it takes the last of this, since NCCL and the driver allocate without asking it.
+const HEADROOM: usize = 1 << 30;
 const LARGE_SEGMENT: usize = 10 * PAGE;
 
 #[derive(Default)]
@@ -47,9 +49,7 @@ impl Allocator {
         }
         let found = if self.caches { self.take(bytes)? } else { self.reserve(exact.max(1))? };
         let Some(address) = found else {
-            let (mut free, mut total) = (0, 0);
-            // SAFETY: it writes two sizes.
-            unsafe { call!(self.context.driver()?, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+            let (free, total) = self.free_and_total()?;
             let cause = format!("the GPU has {} free of {}", describe_bytes(free), describe_bytes(total));
             return Err(self.out_of_memory(bytes, &cause));
         };
@@ -78,9 +78,11 @@ impl Allocator {
         }
         let needed = (bytes + ALIGNMENT).next_multiple_of(PAGE);
         let mut size = needed.max(arena * LARGE_SEGMENT);
+        if self.free_and_total()?.0 < size + HEADROOM {
+            self.release_unused()?;
+        }
         let mut start = self.reserve(size)?;
         if start.is_none() {
-            self.release_unused()?;
             (size, start) = (needed, self.reserve(needed)?);
         }
         let Some(start) = start else { return Ok(None) };
@@ -97,6 +99,12 @@ impl Allocator {
         };
         let unused: Vec<_> = self.arenas.iter_mut().flat_map(unused).collect();
         unused.into_iter().try_for_each(|(start, size)| self.release(start, size + ALIGNMENT))
+    }
+
+    fn free_and_total(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two sizes.
+        unsafe { call!(self.context.driver()?, cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| (free, total))
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<Option<usize>> {

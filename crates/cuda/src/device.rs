@@ -24,7 +24,8 @@ pub struct Cuda {
     allocator: Mutex<Allocator>,
     staging: Staging,
     pub(crate) kernels: Mutex<Kernels>,
-    pub(crate) multiplier: Mutex<Multiplier>,
+    /// Made at the first product, since cuBLAS is slow to start.
+    pub(crate) multiplier: Mutex<Option<Multiplier>>,
     pub(crate) uses_tf32: AtomicBool,
     spoiled: OnceLock<Error>,
 }
@@ -42,7 +43,7 @@ impl Cuda {
                 allocator: Mutex::new(Allocator::new(context, gpu.memory)),
                 staging: Staging::new(compute)?,
                 kernels: Mutex::new(Kernels::new(context, gpu.clone())),
-                multiplier: Mutex::new(Multiplier::new(compute)?),
+                multiplier: Mutex::new(None),
                 uses_tf32: AtomicBool::new(false),
                 spoiled: OnceLock::new(),
                 visible_gpus: gpus.len(),

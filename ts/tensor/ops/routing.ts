@@ -1,6 +1,10 @@
-import { native } from '../../native/index.js';
+import { type Handle, native } from '../../native/index.js';
+import { tensor } from '../from-values.js';
 import { withGradient } from '../function.js';
+import { scope } from '../ownership.js';
+import { activeRegion, onlyOnce } from '../recompute.js';
 import { Tensor } from '../tensor.js';
+import { to } from './create.js';
 
 export interface RouteOptions {
   /** How many experts each token gets. */
@@ -69,8 +73,20 @@ export interface DispatchPlan {
 
 /** Plans the dispatch of the choices in i32 `experts [tokens, topK]`. */
 export function sortByExpert(experts: Tensor, expertCount: number): DispatchPlan {
-  const { counts, tokens, choices, slots } = native.sortByExpert(experts.handle, expertCount);
-  return { counts, tokens: new Tensor(tokens), choices: new Tensor(choices), slots: new Tensor(slots) };
+  return scope(() => {
+    const { shape, dtype, device } = experts;
+    // A block that is recomputed sorts the choices that it read before, rather than wait for the GPU again.
+    const remembers = device !== 'cpu' && activeRegion() !== undefined;
+    const chosen = remembers
+      ? tensor(
+          onlyOnce(() => experts.read()),
+          { shape, dtype, device: 'cpu' },
+        )
+      : experts;
+    const { counts, tokens, choices, slots } = native.sortByExpert(chosen.handle, expertCount);
+    const placed = (handle: Handle): Tensor => to(new Tensor(handle), device);
+    return { counts, tokens: placed(tokens), choices: placed(choices), slots: placed(slots) };
+  });
 }
 
 /** Copies each row of `x [tokens, width]` to its slots: `[tokens × topK, width]`. */

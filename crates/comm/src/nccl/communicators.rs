@@ -1,6 +1,6 @@
 //! A rank's NCCL communicators, one for each group. No call here blocks, so a failure can always be noticed.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shardline_core::{DType, Result, Tensor, error};
@@ -13,7 +13,8 @@ pub type UniqueId = [u8; size_of::<ncclUniqueId>()];
 
 pub struct Communicators {
     nccl: &'static Nccl,
-    handles: HashMap<Arc<[usize]>, usize>,
+    /// Sorted, so that all ranks close the ones that they share in one order.
+    handles: BTreeMap<Arc<[usize]>, usize>,
 }
 
 fn number_type(tensor: &Tensor) -> ncclDataType_t {
@@ -27,7 +28,7 @@ fn number_type(tensor: &Tensor) -> ncclDataType_t {
 
 impl Communicators {
     pub fn new() -> Result<Self> {
-        Ok(Self { nccl: Nccl::get()?, handles: HashMap::new() })
+        Ok(Self { nccl: Nccl::get()?, handles: BTreeMap::new() })
     }
 
     /// What the first member of a new group sends to the others.
@@ -102,14 +103,15 @@ impl Communicators {
         }
     }
 
-    /// Starts to flush what this rank has sent, which must happen before `destroy`.
-    pub fn finalize(&self) -> Result<()> {
-        // SAFETY: the communicators are alive.
-        self.handles.values().try_for_each(|&handle| unsafe { call!(self.nccl, ncclCommFinalize(handle as _)) })
+    /// Starts to flush what this rank has sent on its communicator number `index`, and says whether there is one.
+    pub fn finalize(&self, index: usize) -> Result<bool> {
+        let Some(&handle) = self.handles.values().nth(index) else { return Ok(false) };
+        // SAFETY: the communicator is alive.
+        unsafe { call!(self.nccl, ncclCommFinalize(handle as _)) }.map(|()| true)
     }
 
     pub fn destroy(&mut self) {
-        for (_, handle) in self.handles.drain() {
+        for (_, handle) in std::mem::take(&mut self.handles) {
             // SAFETY: the communicator is not used again.
             unsafe { (self.nccl.ncclCommDestroy)(handle as _) };
         }
@@ -120,7 +122,7 @@ impl Communicators {
         let abort = self.nccl.ncclCommAbort;
         // An abort waits for the communicator's kernels, which may be queued behind those of another.
         std::thread::scope(|scope| {
-            for (_, handle) in self.handles.drain() {
+            for (_, handle) in std::mem::take(&mut self.handles) {
                 // SAFETY: the communicator is not used again.
                 scope.spawn(move || unsafe { abort(handle as _) });
             }

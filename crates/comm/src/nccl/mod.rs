@@ -142,8 +142,13 @@ impl NcclTransport {
     pub fn close(&self) {
         let flush = || {
             self.order.control.check()?;
-            lock(&self.communicators).finalize()?;
-            self.await_ready(Some(FAREWELL))
+            // Older NCCL allows a thread only one unfinished call, whatever the communicator.
+            let mut index = 0;
+            while lock(&self.communicators).finalize(index)? {
+                self.await_ready(Some(FAREWELL))?;
+                index += 1;
+            }
+            Ok::<_, Error>(())
         };
         match flush() {
             Ok(()) => lock(&self.communicators).destroy(),

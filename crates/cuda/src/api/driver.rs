@@ -54,6 +54,10 @@ impl Driver {
         if status == sys::CUresult::CUDA_SUCCESS as u32 {
             return Ok(());
         }
+        if status == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32 {
+            let fix = "see with nvidia-smi what else uses it, or lower --micro-batch-tokens";
+            return Err(error!(OutOfMemory, "cuda: the GPU has no memory left for {function}; {fix}"));
+        }
         let mut text = std::ptr::null();
         // SAFETY: the driver leaves the pointer null, or points it at a static string.
         let text = unsafe {

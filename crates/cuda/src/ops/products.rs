@@ -5,6 +5,7 @@ use shardline_core::ops::products::{self, *};
 use shardline_core::{DType, Result, Tensor, ensure};
 
 use super::arrange::unit_of;
+use crate::blas::Multiplier;
 use crate::launch::{Array, Grid, Target, array, launch, pointer, variant};
 use crate::{Cuda, lock};
 
@@ -117,12 +118,13 @@ impl ProductKernels for Cuda {
         }
         let largest = (0..batch.count).map(batch.part).map(|part| part.rows.max(part.depth).max(part.columns)).max();
         ensure!(largest <= Some(MAX_SIZE), Shape, "cuda: a matrix has 2^31 rows or columns; use smaller tensors");
-        match even_strides(batch) {
-            Some(strides) => {
-                lock(&self.multiplier).multiply(batch, (batch.part)(0), strides, self.uses_tf32.load(Relaxed))
-            }
-            None => self.multiply_grouped(batch),
-        }
+        let Some(strides) = even_strides(batch) else { return self.multiply_grouped(batch) };
+        let mut held = lock(&self.multiplier);
+        let multiplier = match &mut *held {
+            Some(multiplier) => multiplier,
+            none => none.insert(Multiplier::new(self.compute_stream())?),
+        };
+        multiplier.multiply(batch, (batch.part)(0), strides, self.uses_tf32.load(Relaxed))
     }
 
     fn attention(&self, attention: &Attention, out: &Tensor, log_sums: &Tensor) -> Result<()> {
