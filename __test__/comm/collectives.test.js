@@ -63,9 +63,9 @@ export const randomRun = withoutLeaks((everyone, { seed, count }) => {
   for (const finish of inFlight) finish?.();
 });
 
-test.serial('thousands of random collectives in overlapping subgroups', succeeds, 3, 'randomRun', {
+test.serial('10,000 random collectives in overlapping subgroups', succeeds, 3, 'randomRun', {
   seed: 1,
-  count: 5000,
+  count: 10_000,
 });
 test.serial('random collectives on more ranks than most machines have cores', succeeds, 8, 'randomRun', {
   seed: 2,

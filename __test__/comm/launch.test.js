@@ -8,17 +8,10 @@ import { fileURLToPath } from 'node:url';
 import test from 'ava';
 import { launch } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
+import { isRunning } from '../cluster/support.js';
 
 const script = new URL('job-script.js', import.meta.url);
 const onLinux = existsSync('/proc/self/maps') ? test.serial : test.serial.skip;
-
-function isRunning(pid) {
-  try {
-    return !/\) [ZX] /.test(readFileSync(`/proc/${pid}/stat`, 'utf8'));
-  } catch {
-    return false;
-  }
-}
 
 /** Starts a launcher in a process of its own, with a temporary folder of its own. */
 function startJob(t, scenario) {

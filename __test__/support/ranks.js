@@ -6,8 +6,21 @@ import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { launch } from '../../dist/distributed/launch.js';
 import { world } from '../../dist/distributed/world.js';
+import { byVariables, MPIS, onOwnHost, underMpirun } from './launchers.js';
 
 const TIMEOUT_SECONDS = 120;
+
+/** SHARDLINE_TEST_LAUNCHER runs the same tests under an MPI of `MPIS`, or with each rank as a host of its own. */
+const LAUNCHER = process.env.SHARDLINE_TEST_LAUNCHER;
+
+async function startRanks(count, folder) {
+  const command = [process.execPath, fileURLToPath(import.meta.url), folder];
+  if (!LAUNCHER) return await launch({ ranks: count, script: import.meta.url, args: [folder] });
+  const started =
+    LAUNCHER === 'hosts' ? await byVariables(count, command, onOwnHost) : [underMpirun(LAUNCHER, count, command)];
+  const ends = await Promise.all(started.map(({ ended }) => ended));
+  return { failure: { rank: '?', message: ends.map(({ stderr }) => stderr).join('') } };
+}
 
 /**
  * Calls the export `exportName` of a module as `(world, args)` on `count` processes; it may be asynchronous.
@@ -20,7 +33,7 @@ export async function runRanks(count, moduleUrl, exportName, args) {
   const folder = mkdtempSync(join(tmpdir(), 'shardline-ranks-'));
   try {
     writeFileSync(join(folder, 'call.json'), JSON.stringify({ moduleUrl, exportName, args }));
-    const { failure } = await launch({ ranks: count, script: import.meta.url, args: [folder] });
+    const { failure } = await startRanks(count, folder);
     return Array.from({ length: count }, (_, rank) => {
       try {
         return JSON.parse(readFileSync(join(folder, `${rank}.json`), 'utf8')).result;
@@ -43,7 +56,7 @@ function replaceAva() {
 
 async function runThisRank(folder) {
   const { moduleUrl, exportName, args } = JSON.parse(readFileSync(join(folder, 'call.json'), 'utf8'));
-  const group = world({ timeoutSeconds: TIMEOUT_SECONDS });
+  const group = world({ timeoutSeconds: TIMEOUT_SECONDS, transport: LAUNCHER in MPIS ? 'mpi' : 'auto' });
   const save = (result) => writeFileSync(join(folder, `${group.rank}.json`), JSON.stringify({ result }));
   if (String(moduleUrl).endsWith('.test.js')) replaceAva();
   try {

@@ -1,7 +1,5 @@
 // Tiny models and data for the trainer's tests, and ways to run the command line and read what it wrote.
-import { spawn } from 'node:child_process';
 import { createHash } from 'node:crypto';
-import { once } from 'node:events';
 import { existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
@@ -11,6 +9,7 @@ import { defaultDevice } from '../../dist/tensor/device.js';
 import { flagOf } from '../../dist/trainer/options.js';
 import { scratchFolder } from '../io/scratch.js';
 import { floatsOf, storedTensors } from '../models/support.js';
+import { startProcess } from '../support/launchers.js';
 import { seededRandom } from '../support/seeded-random.js';
 
 export const CLI = fileURLToPath(new URL('../../dist/cli/main.js', import.meta.url));
@@ -66,21 +65,7 @@ export const flagsOf = (options) =>
     return value === undefined ? [] : value === true ? flagOf(name) : [flagOf(name), String(value)];
   });
 
-/** Starts the command line in a process group of its own. `ended` gives its status or signal, and its output. */
-export function startCli(args, { env } = {}) {
-  const child = spawn(process.execPath, [CLI, ...args], { env: { ...process.env, ...env }, detached: true });
-  const output = { stdout: '', stderr: '' };
-  for (const name of Object.keys(output)) {
-    child[name].on('data', (text) => {
-      output[name] += text;
-    });
-  }
-  return {
-    child,
-    output,
-    ended: once(child, 'close').then(([status, signal]) => ({ status: status ?? signal, ...output })),
-  };
-}
+export const startCli = (args, options) => startProcess([process.execPath, CLI, ...args], options);
 
 export const cli = (...args) => startCli(args.flatMap((arg) => (typeof arg === 'string' ? arg : flagsOf(arg)))).ended;
 

@@ -44,6 +44,7 @@ export const doctorCommand: Command = new Command('doctor')
     line('driver', () => describeLibrary('driver'));
     if (!problemWith(() => native.findCudaLibrary('driver'))) line('gpus', describeGpus);
     for (const name of ['cuBLAS', 'NVRTC', 'NCCL'] as const) line(name, () => describeLibrary(name));
+    line('MPI', () => `${native.findMpi().version}, ${native.findMpi().path}`);
     const { device } = choosePlacement({ device: compile ? 'cuda' : 'auto' });
     if (compile) console.log(`kernels  ${compileKernels()}`);
     const obstacle = !problemWith(() => native.gpus(false)) && problemWith(() => native.gpus(true));

@@ -1,4 +1,5 @@
 import { Command } from 'commander';
+import { joinedWorld } from '../distributed/world.js';
 import { evaluate } from '../trainer/jobs.js';
 import { EVAL_SCHEMA, type EvalOptions } from '../trainer/options.js';
 import { addFlags, givenOptions } from './flags.js';
@@ -18,5 +19,5 @@ export const evalCommand: Command = addFlags(new Command('eval'), EVAL_SCHEMA)
     const result = await evaluate(options as EvalOptions, { onEvent: progress.report });
     const { loss, perplexity, tokens, examples } = result;
     const sentence = `loss ${loss.toFixed(4)}, perplexity ${perplexity.toFixed(2)}, over ${tokens} targets in ${examples} examples`;
-    console.log(json ? JSON.stringify(result) : sentence);
+    if (joinedWorld().rank === 0) console.log(json ? JSON.stringify(result) : sentence);
   });

@@ -12,6 +12,7 @@ export function shareResults<T>(group: Group | undefined, label: string, body: (
   if (!group || group.size === 1) return [body()];
   let value: T;
   try {
+    using _ = group.excuse();
     value = body();
   } catch (error) {
     const code = error instanceof ShardlineError ? error.code : 'internal';

@@ -54,6 +54,8 @@ export class Work<T> extends Owned {
   }
 }
 
+let excuses = 0;
+
 /**
  * Some ranks of a job, in an order. Collectives here are not differentiable. They sum in the order of the ranks, except
  * that NCCL has an order of its own.
@@ -68,18 +70,37 @@ export class Group {
   /** This rank's index in the group. */
   readonly rank: number;
   readonly size: number;
-  /** What moves CPU tensors: `'shm'` for shared memory. */
-  readonly transport: string;
+  /** The index of each member's host. */
+  readonly hosts: readonly number[];
   /** Only the garbage collector frees a group, so a loop must not make new ones. */
   readonly #subgroups = new Map<string, Group>();
 
   /** @internal */
   constructor(readonly handle: ExternalObject<NativeGroup>) {
-    const { ranks, rank, transport } = native.describeGroup(handle);
+    const { ranks, rank, hosts } = native.describeGroup(handle);
     this.ranks = ranks;
     this.rank = rank;
     this.size = ranks.length;
-    this.transport = transport;
+    this.hosts = hosts;
+  }
+
+  get hostCount(): number {
+    return new Set(this.hosts).size;
+  }
+
+  /** What moves CPU tensors: `'shm'`, `'mpi'`, or `'none'` if the job spans hosts without MPI. */
+  get transport(): string {
+    return native.describeGroup(this.handle).transport;
+  }
+
+  /** Until the result is disposed of, this rank is at slow work of its own, and peers wait without timing out. */
+  excuse(): Disposable {
+    const change = (by: number): void => {
+      excuses += by;
+      native.setExcused(this.handle, excuses > 0);
+    };
+    change(1);
+    return { [Symbol.dispose]: () => change(-1) };
   }
 
   /** The members at `indices` of this group, which must include this rank. It takes no communication. */

@@ -1,6 +1,8 @@
 import { type ChildProcess, spawn } from 'node:child_process';
 import { existsSync } from 'node:fs';
 import { constants } from 'node:os';
+import { createInterface } from 'node:readline';
+import type { Readable, Writable } from 'node:stream';
 import { fileURLToPath } from 'node:url';
 import { type ExternalObject, type NativeJob, native, ShardlineError } from '../native/index.js';
 import { SEAT_MODULE, SEAT_VARIABLE } from './seat.js';
@@ -12,8 +14,10 @@ export interface LaunchOptions {
   readonly args?: readonly string[];
   /** Variables to set on top of this process's. */
   readonly env?: Readonly<Record<string, string | undefined>>;
-  /** Where the ranks' standard output and error go. The default is this process's. */
-  readonly output?: 'inherit' | 'ignore';
+  /** Where the ranks' standard output and error go. The default is this process's; 'tagged' adds each line's rank. */
+  readonly output?: 'inherit' | 'tagged' | 'ignore';
+  /** More signals to pass on to the ranks, beside SIGINT and SIGTERM. */
+  readonly passOn?: readonly NodeJS.Signals[];
   /** Receives what a rank passes to `process.send`. If it throws, the job is ended and `launch` rejects. */
   readonly onMessage?: (message: unknown, rank: number) => void;
   /** Sends the ranks SIGTERM. */
@@ -39,6 +43,12 @@ function pathOf(script: string | URL): string {
   return path;
 }
 
+/** Passes on whole lines, so that those of different ranks never mix. */
+function tagLines(input: Readable | null, output: Writable, rank: number): void {
+  if (input)
+    createInterface({ input, crlfDelay: Infinity }).on('line', (line) => output.write(`[rank ${rank}] ${line}\n`));
+}
+
 /** The processes of one job. */
 class Ranks {
   readonly #children: ChildProcess[] = [];
@@ -53,13 +63,16 @@ class Ranks {
   /** Resolves when the rank has ended and its messages have been delivered. */
   run(rank: number, path: string, { args = [], env, output = 'inherit', onMessage }: LaunchOptions): Promise<void> {
     return new Promise((resolve, reject) => {
+      const stream = output === 'tagged' ? 'pipe' : output;
       const child = spawn(process.execPath, ['--import', SEAT_MODULE, '--', path, ...args], {
         env: { ...process.env, ...env, [SEAT_VARIABLE]: `${rank}:${process.pid}` },
-        stdio: ['ignore', output, output, native.jobDescriptor(this.job), onMessage ? 'ipc' : 'ignore'],
+        stdio: ['ignore', stream, stream, native.jobDescriptor(this.job), onMessage ? 'ipc' : 'ignore'],
         // Outside the terminal's process group, a rank gets Ctrl-C once, from the launcher, rather than twice.
         detached: true,
       });
       this.#children.push(child);
+      tagLines(child.stdout, process.stdout, rank);
+      tagLines(child.stderr, process.stderr, rank);
       child.on('message', (message) => {
         try {
           onMessage?.(message, rank);
@@ -119,7 +132,8 @@ export async function launch(options: LaunchOptions): Promise<LaunchResult> {
   const passOn = (signal: NodeJS.Signals) => ranks.passOn(signal);
   const terminate = () => passOn('SIGTERM');
   const timer = setInterval(() => ranks.enforceGrace(), POLL_MILLISECONDS);
-  process.on('SIGINT', passOn).on('SIGTERM', passOn);
+  const signals = ['SIGINT', 'SIGTERM', ...(options.passOn ?? [])] as const;
+  for (const signal of signals) process.on(signal, passOn);
   options.signal?.addEventListener('abort', terminate);
   try {
     const runs = Array.from({ length: options.ranks }, (_, rank) => ranks.run(rank, path, options));
@@ -131,7 +145,7 @@ export async function launch(options: LaunchOptions): Promise<LaunchResult> {
     return ranks.result();
   } finally {
     clearInterval(timer);
-    process.off('SIGINT', passOn).off('SIGTERM', passOn);
+    for (const signal of signals) process.off(signal, passOn);
     options.signal?.removeEventListener('abort', terminate);
     native.closeJob(ranks.job);
   }

@@ -5,8 +5,12 @@ import { HybridContext } from './loss-context.js';
 
 /** The groups that place a model on ranks. A `Mesh` derives them; they can also be built by hand. */
 export interface MeshGroups {
-  /** Dense parameters are sharded over these ranks, and each has its own data. */
+  /** Each of these ranks has its own data. */
   readonly data: Group;
+  /** Dense parameters are sharded over these ranks; by default `data`. The expert groups lie within it. */
+  readonly shards?: Group;
+  /** These ranks hold the same shards, and add up their gradients. */
+  readonly replicas?: Group;
   /** These ranks divide a layer's experts among them. */
   readonly expert: Group;
   /** These ranks own the same experts, and shard them. */
@@ -18,39 +22,59 @@ export interface MeshGroups {
 export interface MeshOptions {
   expertParallel?: number;
   tensorParallel?: number;
+  /** How many whole copies of the model there are. With `'hosts'`, each host shards a copy of its own. */
+  replicas?: number | 'hosts';
 }
 
-/** Lays ranks out as replicas × experts × tensor, with neighbouring ranks in the last. */
+function countOfHosts({ hosts, hostCount, size }: Group): number {
+  if (hosts.every((host, rank) => host === Math.floor((rank * hostCount) / size)) && size % hostCount === 0)
+    return hostCount;
+  const found = `the ranks are on the hosts [${hosts}]`;
+  throw new ShardlineError(
+    'argument',
+    `a replica on each host needs equally many, consecutive ranks on each, but ${found}`,
+  );
+}
+
+/** Lays ranks out as replicas × expert shards × experts × tensor, with neighbouring ranks in the last. */
 export class Mesh implements MeshGroups {
   readonly data: Group;
+  readonly shards: Group;
+  readonly replicas: Group;
   readonly expert: Group;
   readonly expertShards: Group;
   readonly tensor: Group;
 
   constructor(
     readonly world: Group,
-    { expertParallel = 1, tensorParallel = 1 }: MeshOptions = {},
+    { expertParallel = 1, tensorParallel = 1, replicas: wanted = 1 }: MeshOptions = {},
   ) {
-    const whole = [expertParallel, tensorParallel].every((degree) => Number.isInteger(degree) && degree >= 1);
-    if (!whole || world.size % (expertParallel * tensorParallel) !== 0) {
-      const degrees = `expert-parallel ${expertParallel} × tensor-parallel ${tensorParallel}`;
+    const replicas = wanted === 'hosts' ? countOfHosts(world) : wanted;
+    const whole = [replicas, expertParallel, tensorParallel].every((degree) => Number.isInteger(degree) && degree >= 1);
+    if (!whole || world.size % (replicas * expertParallel * tensorParallel) !== 0) {
+      const degrees = `replicas ${replicas} × expert-parallel ${expertParallel} × tensor-parallel ${tensorParallel}`;
       throw new ShardlineError('argument', `${degrees} must be whole numbers that divide the ${world.size} ranks`);
     }
-    const replica = (rank: number): number => Math.floor(rank / (expertParallel * tensorParallel));
+    const ranksOfReplica = world.size / replicas;
+    const replica = (rank: number): number => Math.floor(rank / ranksOfReplica);
+    const expertShard = (rank: number): number =>
+      Math.floor((rank % ranksOfReplica) / (expertParallel * tensorParallel));
     const expert = (rank: number): number => Math.floor(rank / tensorParallel) % expertParallel;
     const tensor = (rank: number): number => rank % tensorParallel;
     const sharing = (...coordinates: ((rank: number) => number)[]): Group =>
       world.subgroup([...world.ranks.keys()].filter((rank) => coordinates.every((at) => at(rank) === at(world.rank))));
     this.data = sharing(tensor);
-    this.expert = sharing(replica, tensor);
-    this.expertShards = sharing(expert, tensor);
-    this.tensor = sharing(replica, expert);
+    this.shards = sharing(replica, tensor);
+    this.replicas = sharing(expertShard, expert, tensor);
+    this.expert = sharing(replica, expertShard, tensor);
+    this.expertShards = sharing(replica, expert, tensor);
+    this.tensor = sharing(replica, expertShard, expert);
   }
 
   /** A context for one loss. Tensor-parallel layers need a `LossContext` with a slot for `tensor` as well. */
   lossContext(): HybridContext {
-    const { data, expert, expertShards, world } = this;
-    return new HybridContext({ data, expert, expertShards, coordinator: world, statistics: data });
+    const { data, shards, expert, expertShards, world } = this;
+    return new HybridContext({ data: shards, expert, expertShards, coordinator: world, statistics: data });
   }
 }
 

@@ -10,6 +10,7 @@ import { abandonOnError, inStage } from './failure.js';
 import type { Group } from './group.js';
 import type { LossContext } from './loss-context.js';
 import { type MeshGroups, ownedExperts } from './mesh.js';
+import { leaveToFirstReplica, outsideWindows, setReplicas, sumOverReplicas } from './replicas.js';
 import { UnitGathers, type UnitPart } from './unit-gathers.js';
 
 export interface ShardOptions {
@@ -142,7 +143,13 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
       if (this.#pass) throw new ShardlineError('state', "a sharded model's forward() cannot be called inside itself");
       this.#pass = new Pass(context, this.#units);
       try {
-        return this.#pass.run(this.#outer, this.#inner, () => inStage('model', () => scope(() => body(this.model))));
+        // The backward pass meets these two in reverse.
+        this.#forReplicas(context, sumOverReplicas);
+        const result = this.#pass.run(this.#outer, this.#inner, () =>
+          inStage('model', () => scope(() => body(this.model))),
+        );
+        this.#forReplicas(context, leaveToFirstReplica);
+        return result;
       } finally {
         this.#pass = undefined;
       }
@@ -158,27 +165,33 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     this.dispose();
   }
 
+  #forReplicas(context: LossContext, change: typeof sumOverReplicas): void {
+    if (!isRecording() || (this.mesh.replicas?.size ?? 1) === 1) return;
+    context.alwaysRun(outsideWindows((gradients) => change(this.parameters(), gradients)));
+  }
+
   #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
-    const isFirstReplica = (this.mesh.tensor?.rank ?? 0) === 0;
+    const { data, shards = data, replicas, tensor } = this.mesh;
     const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
       if (group.size > 1 && parameter.dtype === 'f64' && parameter.trainable) {
         const fix = 'store it in f32, or freeze it';
         throw new ShardlineError('dtype', `${parameter} is f64, but gradients are reduced over ranks in f32; ${fix}`);
       }
-      const counted = isFirstReplica || parameter.rows !== undefined;
+      const counted = !replicas?.rank && (!tensor?.rank || parameter.rows !== undefined);
       parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted });
       this.#shardGroups.set(parameter, group);
+      setReplicas(parameter, replicas);
     };
     const layers = this.model.modules().filter((module) => module instanceof Experts);
     for (const [index, layer] of layers.entries()) {
       const { expert, expertShards } = expertGroups(layer, index);
-      checkExpertGroups(layer, { data: this.mesh.data, expert, expertShards });
+      checkExpertGroups(layer, { data: shards, expert, expertShards });
       const rows = ownedExperts(layer.count, expert.size, expert.rank);
       for (const parameter of layer.parameters()) place(parameter, expertShards, rows);
       if (expert.size > 1)
         layer.dispatcher = new AllToAllDispatcher(expert, layer.path, () => this.#context().slotOf(expert));
     }
-    for (const parameter of this.parameters()) if (!this.#shardGroups.has(parameter)) place(parameter, this.mesh.data);
+    for (const parameter of this.parameters()) if (!this.#shardGroups.has(parameter)) place(parameter, shards);
   }
 
   #context(): LossContext {

@@ -1,6 +1,6 @@
 import { native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
-import { type Edge, Node, type NodeCall, type NodeOptions, nextSequence, type Reach } from '../tensor/graph.js';
+import { type Edge, marker, type Node, type NodeCall, nextSequence, type Reach } from '../tensor/graph.js';
 import { scope, Tensor } from '../tensor/index.js';
 import { sizeOf } from '../tensor/tensor.js';
 import type { Work } from './group.js';
@@ -66,14 +66,6 @@ class GatheredUnit {
     }
   }
 }
-
-const marker = (name: string, run: () => void, onRelease?: () => void): Node => {
-  const rule: NodeOptions['rule'] = () => {
-    run();
-    return [];
-  };
-  return new Node({ name, inputs: [], outputs: [], rule, runsWithoutGradient: true, onRelease });
-};
 
 /**
  * The gathers and reductions of one group in one forward pass and its backward pass.

@@ -1,48 +1,99 @@
-import { messageOf, native } from '../native/index.js';
+import { cpus } from 'node:os';
+import { messageOf, native, ShardlineError } from '../native/index.js';
 import { Group } from './group.js';
-import { JOB_DESCRIPTOR, launchedRank } from './seat.js';
+import type { Seat } from './launchers.js';
+import { clusterSeat, JOB_DESCRIPTOR, launchedRank } from './seat.js';
+
+export type Transport = 'shm' | 'mpi' | 'nccl';
 
 export interface WorldOptions {
   /** How long a collective may wait for a peer before the job fails. The default is 30 minutes. */
   readonly timeoutSeconds?: number;
   /**
-   * How GPU tensors travel. By default it is NCCL if each rank has a GPU of its own, and otherwise shared memory. All
-   * ranks must choose alike.
+   * By default, GPU tensors travel by NCCL unless ranks share a GPU, and others by shared memory on one host and by MPI
+   * between hosts. All ranks must choose alike.
    */
-  readonly transport?: 'auto' | 'shm' | 'nccl';
+  readonly transport?: Transport | 'auto';
 }
 
-let joined: Group | undefined;
+/** Ranks that stop on SIGINT or SIGTERM have agreed to, so under a cluster's launcher that is no failure. */
+const STOP_STATUSES = [130, 143];
+const NEVER = 2 ** 31;
 
-/** Whether this process is a rank that `launch` started. A script can ask this, and otherwise launch itself. */
+let joined: Group | undefined;
+let hasTransport = false;
+
+/** Whether this process is a rank that a launcher started. A script can ask this, and otherwise launch itself. */
 export function isLaunched(): boolean {
-  return launchedRank() !== undefined;
+  return launchedRank() !== undefined || clusterSeat() !== undefined;
 }
 
 /**
- * All ranks of the job that this process was launched into, or else a group of this process alone. Joining a job
- * gives this rank its share of the cores, unless the thread count was changed before.
+ * All ranks of the job that `launch`, mpirun, torchrun or srun started this process in, or else a group of this process
+ * alone. Joining a job gives this rank its share of the cores, unless the thread count was changed before.
  */
 export function world(options: WorldOptions = {}): Group {
-  const rank = launchedRank();
-  const transport = options.transport ?? (joined ? undefined : 'auto');
-  joined ??= rank === undefined ? new Group(native.soloWorld()) : join(rank);
-  if (transport) native.setGpuRoute(joined.handle, { auto: joined.size, shm: 2 ** 31, nccl: 0 }[transport]);
-  if (options.timeoutSeconds !== undefined) native.setWorldTimeout(joined.handle, options.timeoutSeconds);
+  const group = joinedWorld();
+  if (options.timeoutSeconds !== undefined) native.setWorldTimeout(group.handle, options.timeoutSeconds);
+  if (options.transport || !hasTransport) useTransport(group, options.transport ?? 'auto');
+  hasTransport = true;
+  return group;
+}
+
+/** The world, before any transport is chosen. */
+export function joinedWorld(): Group {
+  joined ??= join(launchedRank(), clusterSeat());
   return joined;
 }
 
-function join(rank: number): Group {
-  const group = new Group(native.joinWorld(JOB_DESCRIPTOR, rank));
+/** Why `transport` cannot serve `ranks` ranks of this launcher, with the command that would. */
+export function transportProblem(transport: Transport, ranks: number, hosts: number): string | undefined {
+  const seat = clusterSeat();
+  if (transport === 'shm' && hosts > 1) return `shared memory cannot join ${hosts} hosts; use mpi, or nccl for GPUs`;
+  if (transport !== 'mpi' || ranks === 1 || seat?.offersMpi) return undefined;
+  const command = seat?.launcher === 'srun' ? '`srun --mpi=pmix` or `srun --mpi=pmi2`' : `\`mpirun -n ${ranks}\``;
+  return `MPI cannot join ranks that ${seat?.launcher ?? "Shardline's own launcher"} starts; put ${command} before the command instead`;
+}
+
+function useTransport(group: Group, transport: Transport | 'auto'): void {
+  const problem = transport !== 'auto' && transportProblem(transport, group.size, group.hostCount);
+  if (problem) throw new ShardlineError('unsupported', problem);
+  const needsMpi = transport === 'auto' && group.hostCount > 1 && clusterSeat()?.offersMpi;
+  if (transport === 'mpi' || needsMpi) native.useMpi(group.handle);
+  // A cluster's launcher may show each rank only its own GPU, so there a low count proves no sharing.
+  const auto = clusterSeat() ? 0 : group.size;
+  native.setGpuRoute(group.handle, { auto, shm: NEVER, mpi: NEVER, nccl: 0 }[transport]);
+}
+
+function join(rank: number | undefined, seat: Seat | undefined): Group {
+  if (seat) native.setLocalRank(seat.localRank);
+  if (rank === undefined && !seat) return new Group(native.soloWorld());
+  const group = new Group(seat ? native.joinCluster(seat) : native.joinWorld(JOB_DESCRIPTOR, rank ?? 0));
   let uncaught: string | undefined;
   process.on('uncaughtExceptionMonitor', (error) => {
     uncaught = messageOf(error);
   });
   process.on('exit', (status) => {
-    if (status !== 0) group.abort(uncaught ?? `it exited with status ${status}`);
+    const isOrderly = status === 0 || (seat && STOP_STATUSES.includes(status));
+    if (!isOrderly) group.abort(uncaught ?? `it exited with status ${status}`);
     native.leaveWorld(group.handle);
   });
-  const { threads } = native.cpuSettings();
-  if (threads === native.coreCount()) native.setThreads(Math.max(1, Math.floor(threads / group.size)));
+  // NCCL would otherwise listen on the host's network for a job that never leaves it.
+  if (group.hostCount === 1) process.env.NCCL_SOCKET_IFNAME ??= 'lo';
+  shareCores(group);
   return group;
+}
+
+/** A rank that its launcher has bound to some cores keeps them all. */
+function shareCores({ hosts, rank }: Group): void {
+  const [{ threads }, cores] = [native.cpuSettings(), native.coreCount()];
+  const neighbours = hosts.filter((host) => host === hosts[rank]).length;
+  const isBound = clusterSeat() !== undefined && cores * neighbours <= cpus().length;
+  if (threads === cores && !isBound) native.setThreads(Math.max(1, Math.floor(cores / neighbours)));
+}
+
+/** Runs slow work that has no collectives, such as a download. Peers wait for it without timing out. */
+export async function excused<T>(body: () => T | Promise<T>): Promise<T> {
+  using _ = joined?.excuse();
+  return await body();
 }

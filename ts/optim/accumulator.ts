@@ -1,5 +1,6 @@
 import { CompletedLoss } from '../distributed/completed-loss.js';
 import { exactCount, MAX_COUNT } from '../distributed/counts.js';
+import { isFirstReplica, leaveToFirstReplica, sumOverReplicas } from '../distributed/replicas.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { type Leaf, Reach } from '../tensor/graph.js';
@@ -103,8 +104,10 @@ export class Accumulator extends Owned {
     const checked = this.#checkShare(share);
     const leaves = [...gradients.sums.keys()];
     this.#checkLeaves(leaves);
+    // These are the sums of all replicas already.
+    const copies = new Set(this.#parameters.filter((one) => !isFirstReplica(one)).map(({ leaf }) => leaf));
     this.#change(checked, ({ sums }) => {
-      for (const leaf of leaves) {
+      for (const leaf of leaves.filter((one) => !copies.has(one))) {
         const target = sums.writable(leaf) ?? sums.zeroed(leaf);
         native.addInto(target.handle, (gradients.sums.peek(leaf) as Tensor).handle, {
           value: gradients.scale * this.lossScale,
@@ -115,7 +118,7 @@ export class Accumulator extends Owned {
 
   /**
    * Hands over the gradients and starts a new window. 'mean' divides by the loss scale and the denominator; 'sum'
-   * leaves both in. Absent gradients stay absent.
+   * leaves both in. Absent gradients stay absent. Replicas add theirs up here, so all of them must call it.
    */
   finish(as: 'mean' | 'sum' = 'mean'): FinishedWindow {
     this.#checkLeaves([]);
@@ -126,6 +129,7 @@ export class Accumulator extends Owned {
     for (const leaf of [...sums.keys()]) gradients.sums.add(leaf, sums.peek(leaf) as Tensor);
     if (as === 'mean') gradients.scale = denominator === 0 ? 0 : 1 / (this.lossScale * denominator);
     this.reset();
+    sumOverReplicas(this.#parameters, gradients);
     return { ...totals, gradients, empty: denominator === 0 };
   }
 
@@ -135,11 +139,19 @@ export class Accumulator extends Owned {
     return this.#sums;
   }
 
+  /** @internal Moves all replicas' terms to the first replica, whose shards a record stores. All of them call it. */
+  gatherReplicas(): void {
+    if (!this.#sums || this.#broken) return;
+    sumOverReplicas(this.#parameters, this.#sums);
+    leaveToFirstReplica(this.#parameters, this.#sums);
+  }
+
   /** @internal Takes over the sums and totals of a window from a record. */
   reopen(sums: Gradients, totals: WindowTotals): this {
     this.reset();
     this.#checkLeaves([...sums.sums.keys()]);
     this.#sums = sums.keep();
+    leaveToFirstReplica(this.#parameters, sums);
     this.#totals = totals;
     return this;
   }
@@ -155,6 +167,7 @@ export class Accumulator extends Owned {
   #change({ count, weight }: { count: bigint; weight: number }, write: (sums: Gradients) => unknown): void {
     this.#sums ??= new Gradients({ precision: this.precision }).keep();
     const sums = this.#sums;
+    sums.isPending = true;
     this.#broken = true;
     scope(() => void write(sums));
     this.#broken = false;

@@ -1,8 +1,9 @@
+import { exchangeJson } from '../distributed/exchange-json.js';
 import type { Group } from '../distributed/group.js';
 import { unshard } from '../distributed/unshard.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
-import { scope, Tensor, tensor } from '../tensor/index.js';
+import { Tensor } from '../tensor/index.js';
 import { formatShape, sameShape } from '../tensor/tensor.js';
 import type { ParameterGroup } from './groups.js';
 
@@ -44,7 +45,7 @@ export const copyOf = (source: Tensor): Tensor => new Tensor(native.cast(source.
 export function checkCoverage(parameters: readonly Parameter[], group: Group | undefined): void {
   const lengths = parameters.map(({ region }) => (region.counted || !group ? region.length : 0));
   const totals = group
-    ? scope(() => group.allReduce(tensor(lengths, { dtype: 'f64', device: 'cpu' }), 'sum', LABEL).toArray())
+    ? exchangeJson(group, LABEL, lengths).reduce((sums, theirs) => sums.map((sum, i) => sum + (theirs[i] ?? 0)))
     : lengths;
   for (const [index, parameter] of parameters.entries()) {
     if (totals[index] === parameter.size) continue;

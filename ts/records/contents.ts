@@ -113,6 +113,7 @@ function checkAlike(reports: readonly Report[], group: Group | undefined): void 
 export function planContents(training: Training, { group, frozen = 'store' }: CaptureOptions): Contents {
   const isLeftOut = ({ trainable }: Parameter): boolean => frozen === 'fingerprint' && !trainable;
   let state: unknown;
+  training.window?.gatherReplicas();
   const reports = shareResults(group, 'capture: contents', (): Report => {
     if (frozen !== 'store' && frozen !== 'fingerprint') {
       throw new ShardlineError('argument', `capture: frozen is ${frozen}; use 'store' or 'fingerprint'`);

@@ -79,6 +79,8 @@ export interface Variable {
 export class Gradients extends Owned {
   /** A factor that is still to be applied to every gradient, so that an optimizer can do it in its own pass. */
   scale = 1;
+  /** @internal True for a window's sums, which hold only this replica's terms. */
+  isPending = false;
   /** @internal */
   readonly sums: GradientSums<Leaf>;
 

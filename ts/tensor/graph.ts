@@ -151,3 +151,12 @@ export class Reach {
 export function inputOf(tensor: Tensor | undefined): NodeOptions['inputs'][number] {
   return tensor?.edge && { edge: tensor.edge, shape: tensor.shape };
 }
+
+/** A node without gradients, which runs at its place in any backward pass that another node brings it into. */
+export function marker(name: string, run: (call: NodeCall) => unknown, onRelease?: () => void): Node {
+  const rule: NodeOptions['rule'] = (call) => {
+    run(call);
+    return [];
+  };
+  return new Node({ name, inputs: [], outputs: [], rule, runsWithoutGradient: true, onRelease });
+}

@@ -1,9 +1,12 @@
 import { setImmediate } from 'node:timers/promises';
 import { type Examples, pack } from '../data/index.js';
 import type { Mesh } from '../distributed/mesh.js';
+import { excused } from '../distributed/world.js';
 import { type ShardedDecoder, shardDecoder } from '../parallel/sharded-decoder.js';
 import { noGrad, scope } from '../tensor/index.js';
+import { checkSameInputs } from './agreement.js';
 import type { Reporter } from './events.js';
+import { inputsIdentity } from './identity.js';
 import type { EvalSettings } from './options.js';
 import { describeLayout, makeMesh, openModel, type RankTask, readExamples } from './session.js';
 import { Interrupted, statusOf } from './signals.js';
@@ -55,9 +58,10 @@ export async function evaluateExamples(
 export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: AbortSignal): Promise<Evaluation> {
   const { settings, group, report } = task;
   const mesh = makeMesh(settings, group);
-  using decoder = await openModel(task);
-  const examples = await readExamples(settings, decoder, report);
+  using decoder = await excused(() => openModel(task));
+  const examples = await excused(() => readExamples(settings, decoder, report));
+  checkSameInputs(group, () => inputsIdentity(settings, decoder, examples));
   report({ type: 'note', message: `evaluating on ${describeLayout(mesh, settings)}` });
-  const model = shardDecoder(decoder, mesh, { device: settings.device });
+  const model = await excused(() => shardDecoder(decoder, mesh, { device: settings.device }));
   return await evaluateExamples(model, mesh, examples, settings.microBatchTokens, report, abort);
 }

@@ -15,7 +15,6 @@ import type { Reporter } from './events.js';
 import { adapterIdentity, modelDifference, modelIdentity } from './identity.js';
 import { described, text, toggle } from './option-types.js';
 import { badOption, EXPORT_DTYPE, parseOptions, TRAIN_SCHEMA, type TrainSettings } from './options.js';
-import { choosePlacement } from './placement.js';
 
 export const EXPORT_SCHEMA = z.strictObject({
   out: described(text, 'DIR', 'the folder to write'),
@@ -68,7 +67,7 @@ export async function exportCheckpoint(
   const state = checkpointState(path, record.state);
   const given = Object.entries(changes).filter(([, value]) => value !== undefined);
   const stored = parseOptions(TRAIN_SCHEMA, { ...state.options, ...Object.fromEntries(given) });
-  const settings = { ...stored, ...choosePlacement({ device: 'cpu', precision: stored.precision }) };
+  const settings = { ...stored, device: 'cpu', transport: 'shm', precision: stored.precision ?? 'f32' } as const;
   if (merge && !usesAdapter(settings)) throw badOption(`--merge is for adapters, and ${path} has none; leave it out`);
   using decoder = await openBase(settings, state, report);
 

@@ -12,7 +12,7 @@ import { zeros } from '../tensor/ops/general.js';
 import { bytesOf, isFloat, sizeOf } from '../tensor/tensor.js';
 import type { Identity } from './checkpoint-state.js';
 import { algorithmOf, peakRate } from './optimization.js';
-import { batchSizeOf, flagOf, TRAINING_OPTIONS, type TrainSettings } from './options.js';
+import { batchSizeOf, type EvalSettings, flagOf, TRAINING_OPTIONS, type TrainSettings } from './options.js';
 import { counted } from './session.js';
 
 const SAMPLED_ELEMENTS = 256;
@@ -51,7 +51,7 @@ export function adapterIdentity(folder: string | undefined): Identity['adapter']
   return `${configHash(readJsonObject(join(folder, ADAPTER_CONFIG)))} ${sampleHash(weights)}`;
 }
 
-function dataIdentity(examples: Examples, settings: TrainSettings): Identity['data'] {
+function dataIdentity(examples: Examples, settings: EvalSettings): Identity['data'] {
   const hash = createHash('sha256');
   let total = 0;
   for (let index = 0; index < examples.length; index++) {
@@ -81,13 +81,20 @@ function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Ident
   return Object.fromEntries(Object.entries(filled).map(([name, value]) => [name, value ?? null]));
 }
 
-export function identityOf(settings: TrainSettings, decoder: PretrainedDecoder, examples: Examples): Identity {
+export function inputsIdentity(
+  settings: EvalSettings & { fromScratch?: boolean },
+  decoder: PretrainedDecoder,
+  examples: Examples,
+): Omit<Identity, 'flags'> {
   return {
-    flags: resultFlags(settings, decoder),
     data: dataIdentity(examples, settings),
     model: modelIdentity(decoder, settings.model, !settings.fromScratch),
     adapter: adapterIdentity(settings.adapter),
   };
+}
+
+export function identityOf(settings: TrainSettings, decoder: PretrainedDecoder, examples: Examples): Identity {
+  return { flags: resultFlags(settings, decoder), ...inputsIdentity(settings, decoder, examples) };
 }
 
 function shown(value: unknown): string {

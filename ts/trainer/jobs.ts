@@ -1,15 +1,19 @@
 // Runs a job in this process, or on ranks of its own whose events and errors come back here.
 
 import { launch } from '../distributed/launch.js';
-import { isLaunched, world } from '../distributed/world.js';
+import { clusterSeat } from '../distributed/seat.js';
+import { excused, isLaunched, joinedWorld, world } from '../distributed/world.js';
 import { resolveModel } from '../models/hub.js';
 import { type ErrorCode, ShardlineError } from '../native/index.js';
+import { checkSameOptions } from './agreement.js';
 import { type Evaluation, evaluateOnRank } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
 import {
+  badOption,
   type EvalOptions,
   type EvalSettings,
   evalSettings,
+  isUsersMistake,
   type TrainOptions,
   type TrainSettings,
   trainSettings,
@@ -79,12 +83,35 @@ async function runOnNewRanks(
   });
   if (status === statusOf('SIGINT') || status === statusOf('SIGTERM')) throw new Interrupted(status);
   if (failure) {
-    throw (
-      errors.get(failure.rank) ?? new ShardlineError('transport', `rank ${failure.rank} failed: ${failure.message}`)
-    );
+    const error = errors.get(failure.rank);
+    if (!error) throw new ShardlineError('transport', `rank ${failure.rank} failed: ${failure.message}`);
+    if (ranks > 1 && !isUsersMistake(error) && !error.message.includes('rank '))
+      error.message += ` (on rank ${failure.rank})`;
+    throw error;
   }
   if (interrupted !== undefined) throw new Interrupted(interrupted);
   return result;
+}
+
+/** Starts a training job that fails again, from its last checkpoint. A user's mistake would only fail again. */
+async function runWithRestarts(
+  job: Job,
+  ranks: number,
+  onEvent: Reporter,
+  signals: SignalWatch,
+): Promise<Evaluation | undefined> {
+  const most = job.kind === 'train' ? job.settings.maxRestarts : 0;
+  if (ranks === 1 && most === 0) return await runOnThisRank(job, onEvent, signals);
+  for (let restarts = 0; ; restarts++) {
+    try {
+      const attempt = restarts > 0 ? ({ ...job, settings: { ...job.settings, resume: true } } as Job) : job;
+      return await runOnNewRanks(attempt, ranks, onEvent, signals);
+    } catch (error) {
+      if (restarts === most || !(error instanceof ShardlineError) || isUsersMistake(error) || signals.abort?.aborted)
+        throw error;
+      onEvent({ type: 'warning', message: `${error.message}; starting again (${restarts + 1} of ${most})` });
+    }
+  }
 }
 
 async function start(
@@ -92,27 +119,37 @@ async function start(
   given: EvalOptions,
   options: JobOptions,
 ): Promise<Evaluation | undefined> {
-  const { settings } = request;
-  const { onEvent = () => {}, signal } = options;
-  using signals = new SignalWatch(signal);
-  const ranks = isLaunched() ? world().size : (settings.ranks ?? 1);
+  const { kind, settings } = request;
+  using signals = new SignalWatch(options.signal);
+  const group = isLaunched() ? joinedWorld() : undefined;
+  const onEvent: Reporter = (!group?.rank && options.onEvent) || (() => {});
+  const ranks = group?.size ?? settings.ranks ?? 1;
   checkRanks(settings, ranks);
-  const warning = given.device !== 'cpu' && (!isLaunched() || world().rank === 0) && unusedGpuWarning();
+  if (group) checkSameOptions(group, kind, settings);
+  const warning = given.device !== 'cpu' && unusedGpuWarning();
   if (warning) onEvent({ type: 'warning', message: warning });
-  const modelFolder = await resolveModel(settings.model, {
-    revision: settings.revision,
-    weights: !('fromScratch' in settings && settings.fromScratch),
-    onProgress: (progress) => onEvent({ type: 'download', ...progress }),
-  });
+  const modelFolder = await excused(() =>
+    resolveModel(settings.model, {
+      revision: settings.revision,
+      weights: !('fromScratch' in settings && settings.fromScratch),
+      onProgress: (progress) => onEvent({ type: 'download', ...progress }),
+    }),
+  );
   const job = { ...request, modelFolder } as Job;
-  if (isLaunched()) return await runOnThisRank(job, onEvent, signals);
-  if (signal?.aborted) throw new Interrupted(statusOf('SIGTERM'));
-  return await (ranks === 1 ? runOnThisRank(job, onEvent, signals) : runOnNewRanks(job, ranks, onEvent, signals));
+  if (group) return await runOnThisRank(job, onEvent, signals);
+  if (options.signal?.aborted) throw new Interrupted(statusOf('SIGTERM'));
+  return await runWithRestarts(job, ranks, onEvent, signals);
 }
 
 /** Does what `shardline train` does. */
 export async function train(options: TrainOptions, hooks: JobOptions = {}): Promise<void> {
   const settings = trainSettings(options, precisionOfRun);
+  if (settings.maxRestarts > 0 && isLaunched()) {
+    const launcher = clusterSeat()?.launcher ?? 'the launcher';
+    const fix =
+      'give --resume, and have the launcher restart the job, as `torchrun --max-restarts` and `sbatch --requeue` do';
+    throw badOption(`--max-restarts cannot restart ranks that ${launcher} started; ${fix}`);
+  }
   // Under another launcher, rank 0 may have started the run by the time a slower rank looks.
   if (!isLaunched()) checkUsable(settings);
   await start({ kind: 'train', settings }, options, hooks);

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { ShardlineError } from '../native/index.js';
+import { type ErrorCode, ShardlineError } from '../native/index.js';
 import { ADAPTER_OPTIONS, checkAdapterFlags, LORA_OPTIONS } from './adapters.js';
 import {
   amount,
@@ -41,11 +41,16 @@ export const DATA_OPTIONS = {
 export const LAYOUT_OPTIONS = {
   ranks: described(wholeFrom(1).optional(), 'N', 'processes to shard the model over (default: 1)'),
   expertParallel: described(wholeFrom(1).default(1), 'E', "ranks that share each layer's experts"),
+  replicas: described(
+    z.union([z.literal('hosts'), wholeFrom(1)], 'a whole number from 1, or hosts').default(1),
+    'N|hosts',
+    'whole copies of the model, each sharded over its share of the ranks',
+  ),
   device: described(oneOf('auto', 'cpu', 'cuda').default('auto'), 'auto|cpu|cuda', 'where to compute'),
   tf32: described(toggle.default(false), undefined, "let a GPU's f32 matrix products round their inputs, for speed"),
   transport: described(
     oneOf('auto', 'shm', 'mpi', 'nccl').default('auto'),
-    'auto|shm|nccl',
+    'auto|shm|mpi|nccl',
     'how ranks exchange tensors',
   ),
   threads: described(wholeFrom(1).optional(), 'N', 'threads per rank (default: the cores, divided among the ranks)'),
@@ -91,6 +96,8 @@ export const EXPORT_DTYPE = described(
   "the saved model's type (default: the precision)",
 );
 
+export const MAX_RESTARTS = described(wholeFrom(0).default(0), 'N', 'start a job that fails again, up to N times');
+
 const OUTPUT_OPTIONS = {
   out: described(text, 'DIR', 'the folder for the model, the checkpoints and the logs'),
   exportDtype: EXPORT_DTYPE,
@@ -100,6 +107,7 @@ const OUTPUT_OPTIONS = {
   keep: described(wholeFrom(1).default(2), 'N', 'the checkpoints to keep'),
   checkpoints: described(toggle.default(true), undefined, 'save none, not even on a signal or at the end'),
   resume: described(toggle.default(false), undefined, 'go on from the newest whole checkpoint in DIR, if it has one'),
+  maxRestarts: MAX_RESTARTS,
   allowChanges: described(toggle.default(false), undefined, 'resume although the data, the model or flags differ'),
 };
 
@@ -126,6 +134,9 @@ export const batchSizeOf = ({ batchSize, batchTokens }: TrainSettings): number |
 
 export const flagOf = (name: string): string => `--${name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
 export const badOption = (message: string): ShardlineError => new ShardlineError('input', message);
+
+const USERS_MISTAKES: readonly ErrorCode[] = ['input', 'argument', 'format', 'unsupported', 'hub', 'index'];
+export const isUsersMistake = ({ code }: ShardlineError): boolean => USERS_MISTAKES.includes(code);
 
 function editDistance(a: string, b: string): number {
   let row = Array.from({ length: b.length + 1 }, (_, j) => j);

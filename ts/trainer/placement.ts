@@ -1,15 +1,16 @@
 // Settles the options that default to whatever the machine has.
-import { isLaunched, world } from '../distributed/world.js';
+import { clusterSeat } from '../distributed/seat.js';
+import { isLaunched, joinedWorld, type Transport, transportProblem } from '../distributed/world.js';
 import { messageOf, native, ShardlineError } from '../native/index.js';
 import type { Device } from '../tensor/index.js';
 
 type Precision = 'f32' | 'bf16';
 
-export type Placement = Readonly<{ device: Device; transport: 'shm' | 'nccl'; precision: Precision }>;
+export type Placement = Readonly<{ device: Device; transport: Transport; precision: Precision }>;
 
 interface Wishes {
   readonly device: Device | 'auto';
-  readonly transport?: Placement['transport'] | 'auto' | 'mpi';
+  readonly transport?: Transport | 'auto';
   readonly precision?: Precision;
   readonly ranks?: number;
 }
@@ -34,20 +35,27 @@ function chooseDevice({ device, transport }: Wishes): Device {
   throw unsupported(`cannot use ${device === 'cuda' ? '--device cuda' : '--transport nccl'}: ${problem}`);
 }
 
-function chooseTransport({ transport = 'auto', ranks: asked = 1 }: Wishes, device: Device): Placement['transport'] {
-  if (transport === 'mpi') throw unsupported('this build has no mpi transport; use --transport shm');
-  if (transport === 'nccl' && device === 'cpu') throw unsupported('--transport nccl needs --device cuda');
-  if (transport === 'shm' || device === 'cpu') return 'shm';
-  const [ranks, gpus] = [isLaunched() ? world().size : asked, native.gpus(true).length];
-  if (ranks > gpus) {
-    if (transport === 'auto') return 'shm';
-    throw unsupported(
-      `NCCL needs a GPU for each of the ${ranks} ranks, but sees ${gpus}; lower --ranks, or use --transport shm`,
-    );
-  }
+/** Whether this host's ranks must share GPUs. A cluster's launcher may show each rank only its own. */
+function gpuShortage(ranks: number): string | undefined {
+  const gpus = native.gpus(true).length;
+  const isShort = !clusterSeat() && ranks > gpus;
+  return isShort ? `NCCL needs a GPU for each of the ${ranks} ranks, but sees ${gpus}` : undefined;
+}
+
+function chooseTransport({ transport: asked = 'auto', ranks: given = 1 }: Wishes, device: Device): Transport {
+  const { size: ranks, hostCount } = isLaunched() ? joinedWorld() : { size: given, hostCount: 1 };
+  const ofHosts = hostCount > 1 ? 'mpi' : 'shm';
+  const transport = asked !== 'auto' ? asked : device === 'cuda' && !gpuShortage(ranks) ? 'nccl' : ofHosts;
+  const misfit = transportProblem(transport, ranks, hostCount);
+  if (misfit) throw unsupported(asked === 'auto' ? `CPU ranks on ${hostCount} hosts need MPI, but ${misfit}` : misfit);
+  if (transport !== 'nccl') return transport;
+  if (device === 'cpu') throw unsupported('--transport nccl needs --device cuda');
+  const shortage = gpuShortage(ranks);
+  if (shortage) throw unsupported(`${shortage}; lower --ranks, or use --transport shm`);
   const problem = ranks > 1 ? problemWith(() => native.findCudaLibrary('NCCL')) : undefined;
-  if (problem) throw unsupported(`cannot use ${ranks} GPUs: ${problem}. --transport shm needs no NCCL, but is slow`);
-  return 'nccl';
+  if (problem)
+    throw unsupported(`cannot use ${ranks} GPUs: ${problem}. --transport ${ofHosts} needs no NCCL, but is slow`);
+  return transport;
 }
 
 export function choosePlacement(wishes: Wishes): Placement {

@@ -25,12 +25,17 @@ const DEFAULT_MAX_LENGTH = 2048;
 export const counted = (count: number, noun: string): string =>
   `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
 
-export function checkRanks({ ranks, expertParallel }: EvalSettings, running: number): void {
+export function checkRanks({ ranks, expertParallel, replicas }: EvalSettings, running: number): void {
   if (ranks !== undefined && ranks !== running) {
     throw badOption(`--ranks is ${ranks}, but the job was started with ${counted(running, 'rank')}; leave it out`);
   }
   if (running % expertParallel !== 0) {
     throw badOption(`--expert-parallel ${expertParallel} must divide the number of ranks, which is ${running}`);
+  }
+  if (replicas !== 'hosts' && running % (replicas * expertParallel) !== 0) {
+    throw badOption(
+      `--replicas ${replicas} × --expert-parallel ${expertParallel} must divide the number of ranks, which is ${running}`,
+    );
   }
 }
 
@@ -38,10 +43,13 @@ export function makeMesh(settings: EvalSettings, group: Group): Mesh {
   checkRanks(settings, group.size);
   if (settings.threads !== undefined) setThreads(settings.threads);
   if (settings.device === 'cuda') setTf32(settings.tf32);
-  return new Mesh(group, { expertParallel: settings.expertParallel });
+  return new Mesh(group, { expertParallel: settings.expertParallel, replicas: settings.replicas });
 }
 
-export function describeLayout({ world, expert }: Mesh, { device, transport, precision }: EvalSettings): string {
+export function describeLayout(
+  { world, expert, replicas }: Mesh,
+  { device, transport, precision }: EvalSettings,
+): string {
   const { simd, threads } = native.cpuSettings();
   const ranks = counted(world.size, 'rank');
   const gpus = device === 'cuda' ? native.gpus(true) : [];
@@ -49,9 +57,13 @@ export function describeLayout({ world, expert }: Mesh, { device, transport, pre
     ? [
         `cuda (${gpus[0].name})`,
         precision,
-        world.size > gpus.length ? `${ranks} sharing ${counted(gpus.length, 'GPU')}` : ranks,
+        transport !== 'nccl' && world.size > gpus.length * world.hostCount
+          ? `${ranks} sharing ${counted(gpus.length, 'GPU')}`
+          : ranks,
       ]
     : [`cpu (${simd})`, `${ranks} × ${counted(threads, 'thread')}`];
+  if (world.hostCount > 1) parts.push(counted(world.hostCount, 'host'));
+  if (replicas.size > 1) parts.push(counted(replicas.size, 'replica'));
   if (world.size > 1) parts.push(`over ${transport}`);
   if (expert.size > 1) parts.push(`expert-parallel ${expert.size}`);
   return parts.join(', ');

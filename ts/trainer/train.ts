@@ -1,12 +1,14 @@
 import { join, resolve } from 'node:path';
 import { Batches } from '../data/index.js';
+import { excused } from '../distributed/world.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { ShardlineError } from '../native/index.js';
 import { constant } from '../nn/initializers.js';
 import type { Optimizer } from '../optim/index.js';
 import { shardDecoder } from '../parallel/sharded-decoder.js';
 import { checkResultFolder, exportsMasters, portableName, resultName, saveResult } from './adapters.js';
-import { identityOf } from './identity.js';
+import { checkSameInputs, checkSharedFolder } from './agreement.js';
+import { identityOf, inputsIdentity } from './identity.js';
 import { TrainingLoop } from './loop.js';
 import { batchSizeOf, type TrainSettings } from './options.js';
 import { isFinished, type Request, resumeFrom } from './resume.js';
@@ -38,13 +40,15 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
   const { settings, group, report, modelFolder } = task;
   const { seed, shuffle, batchTokens, recompute, device } = settings;
   const mesh = makeMesh(settings, group);
-  using decoder = await openModel(task);
-  const examples = await readExamples(settings, decoder, report);
+  using decoder = await excused(() => openModel(task));
+  const examples = await excused(() => readExamples(settings, decoder, report));
+  checkSameInputs(group, () => inputsIdentity(settings, decoder, examples));
   const batches = new Batches(examples, { batchSize: batchSizeOf(settings), batchTokens, shuffle, seed });
   const stepsFrom: Request['stepsFrom'] = ({ step, position } = { step: 0, position: 0 }) =>
     settings.steps ?? step - batches.locate(position).step + batches.stepsIn(settings.epochs ?? 1);
 
   using folder = await RunFolder.claim(settings, group);
+  if (settings.checkpoints || settings.resume) await checkSharedFolder(group, folder.path);
   const identity = folder.onFirstRank('identity', () => identityOf(settings, decoder, examples));
   const request = { settings, identity, folder, report, stepsFrom };
   const checkpoints = folder.onFirstRank('checkpoints', () => folder.checkpoints.list());
@@ -58,7 +62,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, signals: Signal
   // A checkpoint replaces the trained weights, so their files need not be read.
   const replaced = checkpoints.length > 0 ? decoder.parameters().filter(({ trainable }) => trainable) : [];
   for (const parameter of replaced) parameter.reset({ initializer: constant(0) });
-  const model = shardDecoder(decoder, mesh, { seed, recompute, device });
+  const model = await excused(() => shardDecoder(decoder, mesh, { seed, recompute, device }));
   const resumed = checkpoints.length > 0 ? await resumeFrom(checkpoints, model, request) : undefined;
   const steps = stepsFrom(resumed?.state);
   using runner = new StepRunner(model, mesh, examples, settings, steps, resumed);

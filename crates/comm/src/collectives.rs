@@ -69,7 +69,7 @@ impl Group {
         let output = result_for(input, &[&[received], row].concat())?;
         let description = self.describe("allToAll", label, &format!("rows of {}{row:?}", input.dtype()));
         let (input, send, receive) = (input.clone(), send.to_vec(), receive.to_vec());
-        let collective = Collective::AllToAll { input, output: output.clone(), send, receive };
+        let collective = Collective::AllToAll { input, output: output.clone(), send, receive, most_rows: 0 };
         self.job.launch(&self.members, description, collective, true)?.wait()?;
         Ok(output)
     }

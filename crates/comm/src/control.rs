@@ -11,11 +11,24 @@ pub struct Failure {
     pub message: String,
     /// Whether ranks disagree on their collectives. Otherwise one of them failed, left or stalled.
     pub is_disagreement: bool,
+    /// The rank that told the others, and so the one to tell the user. The control channel fills it in.
+    pub reporter: usize,
 }
 
 impl Failure {
     pub fn of_rank(rank: usize, message: impl Into<String>) -> Self {
-        Self { rank, message: message.into(), is_disagreement: false }
+        Self { rank, message: message.into(), is_disagreement: false, reporter: rank }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let head = [self.rank, self.reporter, self.is_disagreement.into()].map(|word| (word as u32).to_le_bytes());
+        [head.as_flattened(), self.message.as_bytes()].concat()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Option<Self> {
+        let (head, message) = bytes.split_first_chunk::<12>()?;
+        let [rank, reporter, flag] = [0, 1, 2].map(|word| u32::from_le_bytes(head.as_chunks().0[word]) as usize);
+        Some(Self { rank, reporter, is_disagreement: flag != 0, message: String::from_utf8_lossy(message).into() })
     }
 
     /// What collectives return on every rank from now on.
@@ -58,10 +71,10 @@ pub trait Control: Send + Sync {
 
     fn has_left(&self, peer: usize) -> bool;
 
-    /// Whether `peer` has ended without leaving. This may be slow.
-    fn has_died(&self, peer: usize) -> bool;
+    /// What has become of `peer`, if it is gone without leaving. This may be slow.
+    fn loss_of(&self, peer: usize) -> Option<&'static str>;
 
-    /// Replaces this rank's notice, which is at most 4,000 bytes long.
+    /// Replaces this rank's notice.
     fn post(&self, notice: &[u8]);
 
     /// A notice that `peer` has posted, not necessarily its latest.
@@ -75,13 +88,13 @@ impl dyn Control + '_ {
 
     /// Fails the job if a peer has died.
     pub(crate) fn check_peers(&self) {
-        if let Some(peer) = (0..self.size()).find(|&peer| self.has_died(peer)) {
-            self.blame(peer, "its process died; it was killed, ran out of memory or crashed".into());
+        if let Some((peer, cause)) = (0..self.size()).find_map(|peer| Some((peer, self.loss_of(peer)?))) {
+            self.blame(peer, cause.into());
         }
     }
 
     pub(crate) fn disagree(&self, message: String) -> Error {
-        self.fail(Failure { rank: self.rank(), message, is_disagreement: true }).to_error()
+        self.fail(Failure { is_disagreement: true, ..Failure::of_rank(self.rank(), message) }).to_error()
     }
 
     pub(crate) fn blame(&self, rank: usize, message: String) -> Error {

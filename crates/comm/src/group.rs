@@ -20,10 +20,14 @@ pub struct Group {
 }
 
 impl Group {
-    /// The group of all ranks of a job.
-    pub fn world(control: Arc<dyn Control>, transport: Arc<dyn Transport>) -> Result<Self> {
+    /// The group of all ranks of a job. `hosts` has the index of each one's host.
+    pub(crate) fn world(
+        control: Arc<dyn Control>,
+        transport: Option<Arc<dyn Transport>>,
+        hosts: Vec<usize>,
+    ) -> Result<Self> {
         let (rank, members) = (control.rank(), (0..control.size()).collect());
-        Ok(Self { job: Arc::new(Job::start(control, transport)?), members, rank })
+        Ok(Self { job: Arc::new(Job::start(control, transport, hosts)?), members, rank })
     }
 
     /// A job of one rank, which needs no launcher and starts no thread.
@@ -45,8 +49,14 @@ impl Group {
         &self.members
     }
 
+    /// The index of each member's host. Hosts are numbered in the order of their first ranks.
+    pub fn hosts(&self) -> Vec<usize> {
+        self.members.iter().map(|&member| self.job.hosts[member]).collect()
+    }
+
+    /// What carries host tensors.
     pub fn transport(&self) -> &'static str {
-        self.job.transport.name()
+        lock(&self.job.transport).as_ref().map_or("none", |transport| transport.name())
     }
 
     /// The members at `indices`, which include this rank's. It takes no communication.
@@ -74,10 +84,17 @@ impl Group {
     }
 
     /// Fails the whole job, unless it has failed already. The collectives in flight end, and let go of their tensors.
-    pub fn abort(&self, message: &str) {
+    /// Returns the first failure.
+    pub fn abort(&self, message: &str) -> Failure {
         let control = &self.job.order.control;
-        control.fail(Failure::of_rank(control.rank(), message));
+        let first = control.fail(Failure::of_rank(control.rank(), message));
         let _ = self.job.drain();
+        first
+    }
+
+    /// While a rank is excused, it is at slow work of its own, and waiting for it does not count toward the timeout.
+    pub fn set_excused(&self, is_excused: bool) {
+        lock(&self.job.watch).is_excused = is_excused;
     }
 
     /// Chooses how this rank's GPU tensors travel. All ranks must choose alike.
@@ -87,7 +104,7 @@ impl Group {
 
     /// Sets how long any collective of this rank may wait.
     pub fn set_timeout(&self, timeout: Duration) {
-        *lock(&self.job.timeout) = timeout;
+        lock(&self.job.watch).timeout = timeout;
     }
 
     /// Finishes the collectives in flight and leaves the job, for a process that exits without dropping its groups.

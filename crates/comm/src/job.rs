@@ -1,17 +1,17 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
-use std::time::Duration;
 
 use shardline_core::{DeviceRef, Error, Result, error};
 use shardline_cuda::Cuda;
 
 use crate::control::lock;
+use crate::mpi::Session;
 use crate::nccl::{NcclTransport, Plan, Prepared};
 use crate::order::{Order, brief};
 use crate::queue::{Queue, spawn};
 use crate::staged::run_staged;
-use crate::{Collective, Control, DEFAULT_TIMEOUT, Transport, Work, watchdog};
+use crate::{Collective, Control, Transport, Work, watchdog};
 
 /// For tests: has a group of one use NCCL too, which is the only way to run it on a machine with one GPU.
 static NCCL_ALONE: LazyLock<bool> = LazyLock::new(|| std::env::var_os("SHARDLINE_NCCL_ALONE").is_some());
@@ -28,8 +28,10 @@ pub struct GpuRoute {
 /// What a rank's groups share: its channels and its threads.
 pub struct Job {
     pub order: Arc<Order>,
-    pub transport: Arc<dyn Transport>,
-    pub timeout: Arc<Mutex<Duration>>,
+    pub hosts: Vec<usize>,
+    /// Several hosts have none until they start MPI.
+    pub transport: Mutex<Option<Arc<dyn Transport>>>,
+    pub watch: Arc<Mutex<watchdog::Settings>>,
     pub gpu_route: Mutex<Option<GpuRoute>>,
     nccl: OnceLock<Result<Arc<NcclTransport>>>,
     /// Locked from an announcement to its launch, so that the two orders are the same.
@@ -39,23 +41,32 @@ pub struct Job {
 
 /// What remains to be done once the members agree.
 enum Route {
-    Host,
-    Staged(DeviceRef),
+    Host(Arc<dyn Transport>),
+    Staged(Arc<dyn Transport>, DeviceRef),
     Nccl(Arc<NcclTransport>, Prepared),
     Done,
 }
 
 impl Job {
-    pub fn start(control: Arc<dyn Control>, transport: Arc<dyn Transport>) -> Result<Self> {
+    pub fn start(control: Arc<dyn Control>, transport: Option<Arc<dyn Transport>>, hosts: Vec<usize>) -> Result<Self> {
         let has_peers = control.size() > 1;
-        let (order, timeout) = (Arc::new(Order::new(control)), Arc::new(Mutex::new(DEFAULT_TIMEOUT)));
+        let (order, watch) = (Arc::new(Order::new(control)), Arc::<Mutex<watchdog::Settings>>::default());
         let (stop, stopped) = channel();
         if has_peers {
-            let (order, timeout) = (order.clone(), timeout.clone());
-            spawn("shardline-watch", move || watchdog::watch(&order, &timeout, &stopped))?;
+            let (order, watch) = (order.clone(), watch.clone());
+            spawn("shardline-watch", move || watchdog::watch(&order, &watch, &stopped))?;
         }
         let (queue, (gpu_route, nccl)) = (Mutex::new(Queue::new(has_peers)?), Default::default());
-        Ok(Self { order, transport, timeout, gpu_route, nccl, queue, _stops_watchdog: stop })
+        Ok(Self {
+            order,
+            hosts,
+            transport: Mutex::new(transport),
+            watch,
+            gpu_route,
+            nccl,
+            queue,
+            _stops_watchdog: stop,
+        })
     }
 
     pub fn exchange(&self, members: &Arc<[usize]>, description: &Arc<str>, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -65,19 +76,32 @@ impl Job {
         payloads
     }
 
+    pub fn set_transport(&self, transport: Arc<dyn Transport>) -> Result<()> {
+        self.drain().map(|()| *lock(&self.transport) = Some(transport))
+    }
+
+    fn host_transport(&self) -> Result<Arc<dyn Transport>> {
+        let fix = "start the job with mpirun, or keep its tensors on GPUs";
+        lock(&self.transport).clone().ok_or_else(|| error!(Transport, "host tensors cross hosts only by MPI; {fix}"))
+    }
+
     fn route(&self, members: &Arc<[usize]>, collective: &mut Collective, payload: &mut Vec<u8>) -> Result<Route> {
         let on_host: Vec<_> = collective.tensors_mut().iter().map(|(tensor, _)| tensor.device().is_host()).collect();
-        let Some(cuda) = Cuda::opened().filter(|_| on_host.contains(&false)) else { return Ok(Route::Host) };
+        let cuda = Cuda::opened().filter(|_| on_host.contains(&false));
+        if on_host.is_empty() {
+            return Ok(Route::Done);
+        }
+        if members.len() == 1 && !(cuda.is_some() && *NCCL_ALONE) {
+            return Plan::new(collective, 0, 1)?.run_alone().map(|()| Route::Done);
+        }
+        let Some(cuda) = cuda else { return self.host_transport().map(Route::Host) };
         let GpuRoute { gpus_for_nccl, host } =
             lock(&self.gpu_route).ok_or_else(|| error!(Device, "this job was not set up for GPU tensors"))?;
-        if on_host.contains(&true) || (cuda.visible_gpus() < gpus_for_nccl && members.len() > 1) {
-            return Ok(Route::Staged(host));
+        if on_host.contains(&true) || cuda.visible_gpus() < gpus_for_nccl {
+            return Ok(Route::Staged(self.host_transport()?, host));
         }
         let rank = members.iter().position(|&member| member == self.order.control.rank()).expect("a member");
         let plan = Plan::new(collective, rank, members.len())?;
-        if members.len() == 1 && !*NCCL_ALONE {
-            return plan.run_alone().map(|()| Route::Done);
-        }
         let nccl = self.nccl.get_or_init(|| NcclTransport::start(cuda, self.order.clone())).clone()?;
         Ok(Route::Nccl(nccl.clone(), nccl.prepare(members, plan, payload)?))
     }
@@ -99,7 +123,7 @@ impl Job {
             description = format!("{description} over NCCL").into();
         }
         let id = self.order.announce(members, &description, &payload)?;
-        let (order, transport, members) = (self.order.clone(), self.transport.clone(), members.clone());
+        let (order, members) = (self.order.clone(), members.clone());
         let task = move || {
             let (control, ends_later) = (&*order.control, matches!(route, Route::Nccl(..)));
             let run = || {
@@ -112,10 +136,11 @@ impl Job {
                 collective
                     .settle(&members, &payloads)
                     .map_err(|how| control.disagree(format!("{operation}: {how}")))?;
-                let on_host = |collective: &Collective| transport.run(&members, collective, &operation);
                 match route {
-                    Route::Host => on_host(&collective),
-                    Route::Staged(host) => run_staged(collective, host, on_host),
+                    Route::Host(transport) => transport.run(&members, &collective, &operation),
+                    Route::Staged(transport, host) => {
+                        run_staged(collective, host, |copy| transport.run(&members, copy, &operation))
+                    }
                     Route::Nccl(nccl, prepared) => nccl.enqueue(id, &members, prepared, unique_id),
                     Route::Done => Ok(()),
                 }
@@ -148,6 +173,9 @@ impl Job {
         let _ = self.drain();
         self.order.control.leave();
         self.started_nccl().inspect(|nccl| nccl.close());
+        if self.order.control.size() > 1 && self.order.control.failure().is_none() {
+            Session::finish();
+        }
     }
 }
 

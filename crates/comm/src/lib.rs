@@ -5,14 +5,20 @@
 
 mod collectives;
 mod control;
+mod fold;
 mod group;
 mod interrupt;
 mod job;
+mod mpi;
 mod nccl;
+mod notice;
 mod order;
 mod queue;
 pub mod shm;
+mod span;
 mod staged;
+pub mod start;
+mod tcp;
 mod transport;
 mod watchdog;
 
@@ -20,6 +26,7 @@ pub use control::{Control, Failure};
 pub use group::Group;
 pub use interrupt::{exit_on_second_interrupt, leave_interrupts_to_host};
 pub use job::GpuRoute;
+pub use mpi::MpiLibrary;
 pub use queue::Work;
 pub use shm::run_threads;
 pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};

@@ -16,6 +16,7 @@ use crate::control::{Patience, lock};
 
 /// A frame is the lengths of the description and the payload, and then the two.
 const FRAME_HEADER: usize = 16;
+const RECENT: usize = 3;
 
 /// A collective that this rank has announced and not finished.
 #[derive(Clone)]
@@ -66,6 +67,8 @@ impl Link {
 struct State {
     links: Vec<Link>,
     pending: BTreeMap<u64, Pending>,
+    /// The last few announcements, oldest first.
+    recent: VecDeque<Announced>,
     next_id: u64,
 }
 
@@ -77,7 +80,10 @@ pub struct Order {
 impl Order {
     pub fn new(control: Arc<dyn Control>) -> Self {
         let links = (0..control.size()).map(|_| Link::default()).collect();
-        Self { control, state: Mutex::new(State { links, pending: BTreeMap::new(), next_id: 0 }) }
+        Self {
+            control,
+            state: Mutex::new(State { links, pending: BTreeMap::new(), recent: VecDeque::new(), next_id: 0 }),
+        }
     }
 
     /// Never blocks. Returns an id to `agree` on, and then to `finish`.
@@ -103,6 +109,8 @@ impl Order {
         }
         let shared = state.links.iter().map(|link| link.announced).collect();
         let announced = Announced { id, description: description.clone(), members: members.clone(), shared };
+        state.recent.drain(..state.recent.len().saturating_sub(RECENT - 1));
+        state.recent.push_back(announced.clone());
         state.pending.insert(id, Pending { announced, payloads });
         Ok(id)
     }
@@ -134,6 +142,10 @@ impl Order {
 
     pub fn finish(&self, id: u64) {
         lock(&self.state).pending.remove(&id);
+    }
+
+    pub fn recent(&self) -> Vec<Announced> {
+        lock(&self.state).recent.iter().cloned().collect()
     }
 
     /// The oldest unfinished collective, and the members whose announcement of it has not been seen.

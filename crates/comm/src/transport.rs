@@ -29,12 +29,14 @@ impl FromStr for ReduceOp {
 }
 
 /// `full` becomes the members' shards in order, without the padding that follows its last element.
+#[derive(Clone)]
 pub struct GatherPart {
     pub shard: Tensor,
     pub full: Tensor,
 }
 
 /// `shard` receives this member's slot of the sum of all members' `full`. Its padding becomes zero.
+#[derive(Clone)]
 pub struct ReducePart {
     /// `None` counts as zeros, and moves no data.
     pub full: Option<Tensor>,
@@ -46,6 +48,7 @@ pub struct ReducePart {
 }
 
 /// A collective whose arguments have been checked. Roots and counts go by index in the group.
+#[derive(Clone)]
 pub enum Collective {
     Gather(Vec<GatherPart>),
     /// `given[member][part]` says whether that member has a `full` for that part. It is filled in when they agree.
@@ -75,6 +78,8 @@ pub enum Collective {
         output: Tensor,
         send: Vec<usize>,
         receive: Vec<usize>,
+        /// The most that any member sends or receives in all. It is filled in when they agree.
+        most_rows: usize,
     },
 }
 
@@ -104,7 +109,13 @@ impl Collective {
                 *given = payloads.iter().map(|flags| flags.iter().map(|&flag| flag != 0).collect()).collect();
                 Ok(())
             }
-            Self::AllToAll { .. } => count_mismatch(members, payloads).map_or(Ok(()), Err),
+            Self::AllToAll { most_rows, .. } => {
+                let total =
+                    |counts: &[u8]| counts.as_chunks().0.iter().map(|&count| u64::from_le_bytes(count) as usize).sum();
+                *most_rows =
+                    payloads.iter().flat_map(|counts| counts.chunks(8 * members.len())).map(total).max().unwrap_or(0);
+                count_mismatch(members, payloads).map_or(Ok(()), Err)
+            }
             _ => Ok(()),
         }
     }

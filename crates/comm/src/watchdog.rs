@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use crate::Control;
 use crate::control::lock;
+use crate::notice::Notice;
 use crate::order::{Announced, Order, brief};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -20,47 +21,53 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// Time counts in ticks of at most this, so that a job that was suspended as a whole does not time out on waking.
 const LONGEST_TICK: Duration = Duration::from_secs(2);
 
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub timeout: Duration,
+    pub is_excused: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { timeout: DEFAULT_TIMEOUT, is_excused: false }
+    }
+}
+
 /// Watches the job until it fails or the sender of `stop` is dropped.
-pub fn watch(order: &Order, timeout: &Arc<Mutex<Duration>>, stop: &Receiver<()>) {
-    let control = &*order.control;
-    let (mut watched, mut waited, mut last_tick) = (None, Duration::ZERO, Instant::now());
-    while stop.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) && control.failure().is_none() {
+pub fn watch(order: &Order, settings: &Arc<Mutex<Settings>>, stop: &Receiver<()>) {
+    let (control, mut last_tick) = (&*order.control, Instant::now());
+    // A notice goes to every peer, so ranks of a large job post less often.
+    let posting_ticks = control.size().div_ceil(16) as u64;
+    let (mut watched, mut idle_ticks, mut waited, mut excuses) = (None, 0, Duration::ZERO, Vec::new());
+    let mut posted_excuse = 0;
+    for ticks in 1.. {
+        if stop.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) || control.failure().is_some() {
+            return;
+        }
         let tick = std::mem::replace(&mut last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
         control.check_peers();
-        let Some((oldest, silent)) = order.oldest() else { continue };
-        if watched.replace(oldest.id) != Some(oldest.id) {
-            control.post(&Notice::encode(&oldest));
-            waited = Duration::ZERO;
-            continue;
+        let (oldest, recent, Settings { timeout, is_excused }) = (order.oldest(), order.recent(), *lock(settings));
+        let subject = oldest.as_ref().map(|(oldest, _)| oldest).or(recent.last());
+        let place = (subject.map(|subject| subject.id), oldest.is_some());
+        (idle_ticks, waited) =
+            if watched.replace(place) == Some(place) { (idle_ticks + 1, waited + tick) } else { (1, Duration::ZERO) };
+        if idle_ticks == posting_ticks || ((is_excused || posted_excuse > 0) && ticks % posting_ticks == 0) {
+            posted_excuse = if is_excused { ticks } else { 0 };
+            control.post(&Notice::encode(posted_excuse, subject, &recent, control.size()));
         }
-        waited += tick;
-        let (waits, timeout) = (Waits::read(control), *lock(timeout));
+        let Some((oldest, silent)) = oldest.as_ref().filter(|_| idle_ticks > posting_ticks) else { continue };
+        let waits = Waits::read(control);
+        let before = std::mem::replace(
+            &mut excuses,
+            waits.0.iter().map(|notice| notice.as_ref().map_or(0, |n| n.excuse)).collect(),
+        );
         if let Some(cycle) = waits.cycle_from(control.rank()) {
             control.disagree(waits.describe_cycle(&cycle));
+        } else if before != excuses {
+            waited = Duration::ZERO;
         } else if waited >= timeout {
-            waits.time_out(control, &oldest, &silent, timeout);
+            waits.time_out(control, oldest, silent, timeout);
         }
-    }
-}
-
-struct Notice {
-    /// For each world rank: the number of shared collectives, and whether it is a member of this one.
-    peers: Vec<(u64, bool)>,
-    description: String,
-}
-
-impl Notice {
-    fn encode(announced: &Announced) -> Vec<u8> {
-        let word = |(peer, count): (usize, &u64)| count << 1 | u64::from(announced.members.contains(&peer));
-        let words = announced.shared.iter().enumerate().flat_map(|entry| word(entry).to_le_bytes());
-        words.chain(brief(&announced.description).into_bytes()).collect()
-    }
-
-    fn decode(bytes: &[u8], ranks: usize) -> Option<Self> {
-        let (words, description) = bytes.split_at_checked(ranks * 8)?;
-        let words = words.as_chunks().0.iter().copied().map(u64::from_le_bytes);
-        let peers = words.map(|word| (word >> 1, word & 1 == 1)).collect();
-        Some(Self { peers, description: String::from_utf8_lossy(description).into() })
     }
 }
 
@@ -114,6 +121,23 @@ impl Waits {
         let Some(late) = suspects.chain(others).next() else { return };
         let (seconds, operation) = (timeout.as_secs_f64(), brief(&oldest.description));
         let message = format!("rank {rank} waited {seconds} seconds for rank {late} in {operation}");
-        control.blame(late, format!("{message}; raise the timeout if it is only slow"));
+        control.blame(late, format!("{message}; raise the timeout if it is only slow{}", self.last_collectives(late)));
+    }
+
+    /// A line for each set of ranks with the same last collectives, starting with that of `late`.
+    fn last_collectives(&self, late: usize) -> String {
+        let mut sets: Vec<(Vec<usize>, &[String])> = Vec::new();
+        for rank in [late].into_iter().chain((0..self.0.len()).filter(|&rank| rank != late)) {
+            let recent = self.0[rank].as_ref().map_or(&[][..], |notice| &notice.recent);
+            match sets.iter_mut().find(|(_, theirs)| *theirs == recent) {
+                Some((ranks, _)) => ranks.push(rank),
+                None => sets.push((vec![rank], recent)),
+            }
+        }
+        let line = |(ranks, recent): &(Vec<usize>, &[String])| match recent {
+            [] => format!("\n  ranks {ranks:?} reported no collective"),
+            _ => format!("\n  ranks {ranks:?} last called {}", recent.join(", then ")),
+        };
+        sets.iter().map(line).collect()
     }
 }

@@ -56,7 +56,7 @@ impl Plan {
             Collective::Broadcast { input, output, root } => {
                 plan.calls.push(Call::Broadcast { from: input.clone(), to: output.clone(), root: *root });
             }
-            Collective::AllToAll { input, output, send, receive } => {
+            Collective::AllToAll { input, output, send, receive, .. } => {
                 let (width, mut sent, mut received) = (input.shape()[1..].iter().product::<usize>(), 0, 0);
                 for (peer, (send, receive)) in send.iter().zip(receive).enumerate() {
                     let (from, to) = (input.view(sent, &[send * width])?, output.view(received, &[receive * width])?);
@@ -142,7 +142,7 @@ impl Plan {
         })
     }
 
-    /// In a group of one, every call is a copy, and NCCL is not needed.
+    /// In a group of one, every call is a copy, which any device can make.
     pub fn run_alone(&self) -> Result<()> {
         for [from, to] in self.calls.iter().map(Call::ends) {
             from.zip(to).map_or(Ok(()), |(from, to)| to.device().convert(to, from))?;

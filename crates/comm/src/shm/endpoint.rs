@@ -78,8 +78,8 @@ impl Control for Endpoint {
         self.segment.has_left(peer)
     }
 
-    fn has_died(&self, peer: usize) -> bool {
-        self.segment.has_died(peer)
+    fn loss_of(&self, peer: usize) -> Option<&'static str> {
+        self.segment.has_died(peer).then_some(crate::tcp::DIED)
     }
 
     fn post(&self, notice: &[u8]) {

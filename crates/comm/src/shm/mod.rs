@@ -3,7 +3,6 @@
 //! The block is a file without a name. Ranks inherit its descriptor from the launcher, so nothing can be left behind.
 
 mod endpoint;
-mod fold;
 mod plan;
 mod primitives;
 mod segment;
@@ -17,13 +16,14 @@ use shardline_core::Result;
 
 pub use segment::Segment;
 pub use system::die_with_parent;
+pub use transfer::bytes_sent;
 
 use crate::Group;
 
 /// Takes the place of `rank` in the job that `segment` belongs to, and returns its world.
 pub fn join(segment: Arc<Segment>, rank: usize) -> Result<Group> {
     let endpoint = Arc::new(endpoint::Endpoint::join(segment, rank)?);
-    Group::world(endpoint.clone(), endpoint)
+    Group::world(endpoint.clone(), Some(endpoint.clone()), vec![0; endpoint.segment.ranks()])
 }
 
 /// For tests: runs `body` as each rank of a new job, on a thread each, and returns the results in rank order.

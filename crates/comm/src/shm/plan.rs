@@ -1,50 +1,15 @@
 //! Breaks a collective down into ranges of memory to send, receive, copy and fold.
 
 use std::collections::VecDeque;
-use std::marker::PhantomData;
 
 use shardline_core::{DType, Tensor};
 
-use super::fold::Folding;
+use crate::fold::Folding;
+use crate::span::Span;
 use crate::{Collective, GatherPart, ReduceOp, ReducePart};
 
 /// Up to this many bytes sent, an all-reduce takes one round in which everyone folds everything, rather than two.
 const SMALL_ALL_REDUCE: usize = 64 << 10;
-
-/// Some bytes of a tensor in host memory.
-#[derive(Clone, Copy)]
-pub struct Span<'a> {
-    address: usize,
-    pub bytes: usize,
-    tensor: PhantomData<&'a Tensor>,
-}
-
-impl<'a> Span<'a> {
-    fn of(tensor: &'a Tensor) -> Self {
-        assert!(tensor.device().is_host());
-        Self { address: tensor.address(), bytes: tensor.bytes(), tensor: PhantomData }
-    }
-
-    /// Splits off the first `bytes` bytes, or as many as there are.
-    pub fn take(&mut self, bytes: usize) -> Self {
-        let front = Self { bytes: bytes.min(self.bytes), ..*self };
-        self.address += front.bytes;
-        self.bytes -= front.bytes;
-        front
-    }
-
-    pub fn read(self) -> &'a [u8] {
-        // SAFETY: the tensor keeps the range alive, and nothing writes a collective's inputs while it runs.
-        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.bytes) }
-    }
-
-    /// # Safety
-    /// Nothing else uses this range while the slice is in use.
-    pub unsafe fn write(self) -> &'a mut [u8] {
-        // SAFETY: the tensor keeps the range alive, and the caller has it to itself.
-        unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.bytes) }
-    }
-}
 
 /// Fills `target` from the `sources` in order. Without any, it becomes zero unless it accumulates.
 pub struct Fold<'a> {
@@ -99,10 +64,8 @@ impl<'a> Round<'a> {
         self.fold(target, Vec::new(), None, Folding::plain(dtype, ReduceOp::Sum));
     }
 
-    /// Each member's slot of a tensor. The last ones may be short or empty.
     fn slots(&self, tensor: &'a Tensor) -> Vec<Span<'a>> {
-        let (mut rest, bytes) = (Span::of(tensor), tensor.len().div_ceil(self.sends.len()) * tensor.dtype().size());
-        self.members().map(|_| rest.take(bytes)).collect()
+        Span::slots(tensor, self.sends.len())
     }
 
     /// Sends the other members their slots, and returns this rank's.
@@ -177,7 +140,7 @@ pub fn plan(collective: &Collective, rank: usize, size: usize) -> Vec<Round<'_>>
             round.send(*root, Span::of(input));
             round.zero(Span::of(output), output.dtype());
         }
-        Collective::AllToAll { input, output, send, receive } => round.all_to_all(input, output, send, receive),
+        Collective::AllToAll { input, output, send, receive, .. } => round.all_to_all(input, output, send, receive),
     }
     vec![round]
 }

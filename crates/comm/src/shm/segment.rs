@@ -16,7 +16,7 @@ use crate::control::lock;
 
 const MAX_RANKS: usize = 256;
 /// Changes with the layout, so that a launcher and a rank of different versions do not misread each other.
-const MAGIC: [u8; 8] = *b"shardln1";
+const MAGIC: [u8; 8] = *b"shardln2";
 const PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -90,8 +90,17 @@ impl Segment {
 
     /// Maps the segment that this process inherited as `descriptor`.
     pub fn inherit(descriptor: i32) -> Result<Self> {
-        let foreign = || error!(Transport, "descriptor {descriptor} is not from a launcher of this Shardline version");
-        let file = system::duplicate(descriptor).map_err(|_| foreign())?;
+        Self::adopt(system::duplicate(descriptor))
+    }
+
+    /// Maps the segment that another process of this user has open.
+    pub fn of_process(process: u32, descriptor: u32) -> Result<Self> {
+        Self::adopt(Ok(system::open_descriptor_of(process, descriptor).map_err(unusable)?))
+    }
+
+    fn adopt(file: io::Result<File>) -> Result<Self> {
+        let foreign = || error!(Transport, "the job's shared memory is not from this version of Shardline");
+        let file = file.map_err(|_| foreign())?;
         let mut identity = [[0; 8]; 2];
         if file.read_exact_at(identity.as_flattened_mut(), 0).is_err() || identity[0] != MAGIC {
             return Err(foreign());
@@ -123,10 +132,7 @@ impl Segment {
 
     pub fn failure(&self) -> Option<Failure> {
         let seat = self.header().first_failure.load(SeqCst).checked_sub(1)?;
-        let bytes = self.seat(seat as usize).failure.read()?;
-        let (&[is_disagreement, low, high], message) = bytes.split_first_chunk()?;
-        let (rank, message) = (u16::from_le_bytes([low, high]).into(), String::from_utf8_lossy(message).into());
-        Some(Failure { rank, message, is_disagreement: is_disagreement != 0 })
+        Failure::decode(&self.seat(seat as usize).failure.read()?)
     }
 
     /// For the launcher, which sees each rank's process end, even one that never joined. A `cause` fails the job.
@@ -144,8 +150,7 @@ impl Segment {
         let _turn = lock(&self.failing);
         let first = &self.header().first_failure;
         if first.load(SeqCst) == 0 {
-            let (flag, rank) = ([u8::from(failure.is_disagreement)], (failure.rank as u16).to_le_bytes());
-            self.seat(reporter).failure.write(&[&flag[..], &rank, failure.message.as_bytes()].concat());
+            self.seat(reporter).failure.write(&Failure { reporter, ..failure.clone() }.encode());
             if first.compare_exchange(0, reporter as u32 + 1, SeqCst, SeqCst).is_ok() {
                 self.wake_everyone();
             }

@@ -43,6 +43,10 @@ pub fn duplicate(descriptor: i32) -> io::Result<File> {
     }
 }
 
+pub fn open_descriptor_of(process: u32, descriptor: u32) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open(format!("/proc/{process}/fd/{descriptor}"))
+}
+
 /// The first bytes of a file, shared with all others who map it.
 pub struct Mapping {
     pub address: usize,

@@ -1,20 +1,29 @@
 //! The transport: streams a collective's rounds through the rings, a piece at a time.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shardline_core::Result;
 
 use super::endpoint::Endpoint;
-use super::plan::{Fold, Round, Span, plan};
+use super::plan::{Fold, Round, plan};
 use super::primitives::Ring;
 use super::segment::Lane;
 use crate::control::Patience;
+use crate::span::Span;
 use crate::{Collective, Control, Transport};
 
 /// Spans are padded to this in a ring, so that elements are aligned there and never straddle its end.
 const UNIT: usize = 64;
 /// The most bytes moved in one go: both ends of a ring work at once, and a piece sent to many peers stays in cache.
 const PIECE: usize = 128 << 10;
+
+static BYTES_SENT: AtomicUsize = AtomicUsize::new(0);
+
+/// The bytes of tensors that this process has written for its peers.
+pub fn bytes_sent() -> usize {
+    BYTES_SENT.load(Relaxed)
+}
 
 impl Transport for Endpoint {
     fn name(&self) -> &'static str {
@@ -82,6 +91,7 @@ impl<'a> Transfer<'a> {
         let (rank, size) = (self.rank, self.members.len());
         let others = (1..size).map(|step| (rank + step) % size);
         let sent: usize = others.clone().map(|member| self.send(member)).sum();
+        BYTES_SENT.fetch_add(sent, Relaxed);
         let copied = self.copy_own();
         let received: usize = others.map(|member| self.receive(member)).sum();
         sent + copied + received + self.fold() > 0

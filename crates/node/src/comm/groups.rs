@@ -34,12 +34,32 @@ pub fn leave_world(group: &External<NativeGroup>) -> Result<()> {
     })
 }
 
+#[napi(object)]
+pub struct FirstFailure {
+    pub message: String,
+    /// The rank that should tell the user.
+    pub reporter: u32,
+}
+
 #[napi]
-pub fn abort_world(group: &External<NativeGroup>, message: String) -> Result<()> {
+pub fn abort_world(group: &External<NativeGroup>, message: String) -> Result<FirstFailure> {
     guard(|| {
-        group.abort(&message);
+        let first = group.abort(&message);
+        Ok(FirstFailure { message: first.to_error().message, reporter: first.reporter as u32 })
+    })
+}
+
+#[napi]
+pub fn set_excused(group: &External<NativeGroup>, is_excused: bool) -> Result<()> {
+    guard(|| {
+        group.set_excused(is_excused);
         Ok(())
     })
+}
+
+#[napi]
+pub fn shared_memory_bytes_sent() -> f64 {
+    shm::bytes_sent() as f64
 }
 
 #[napi]
@@ -62,6 +82,7 @@ pub fn set_gpu_route(group: &External<NativeGroup>, gpus_for_nccl: u32) -> Resul
 #[napi(object)]
 pub struct GroupDescription {
     pub ranks: Vec<u32>,
+    pub hosts: Vec<u32>,
     pub rank: u32,
     pub transport: String,
 }
@@ -70,7 +91,8 @@ pub struct GroupDescription {
 pub fn describe_group(group: &External<NativeGroup>) -> Result<GroupDescription> {
     guard(|| {
         let ranks = group.ranks().iter().map(|&rank| rank as u32).collect();
-        Ok(GroupDescription { ranks, rank: group.rank() as u32, transport: group.transport().into() })
+        let hosts = group.hosts().into_iter().map(|host| host as u32).collect();
+        Ok(GroupDescription { ranks, hosts, rank: group.rank() as u32, transport: group.transport().into() })
     })
 }
 

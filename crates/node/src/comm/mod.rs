@@ -1,5 +1,6 @@
 //! Process groups and collectives.
 
+pub mod cluster;
 pub mod collectives;
 pub mod groups;
 pub mod launcher;

@@ -1,0 +1,59 @@
+// Starts processes as a cluster's launchers do.
+import { spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { existsSync } from 'node:fs';
+import { createServer } from 'node:net';
+import { join } from 'node:path';
+import { MPI_HOME } from '../../scripts/mpi-home.js';
+
+/** Starts a program in a process group of its own. `ended` gives its status or signal, and its output. */
+export function startProcess([program, ...args], { env } = {}) {
+  const child = spawn(program, args, { env: { ...process.env, ...env }, detached: true });
+  const output = { stdout: '', stderr: '' };
+  for (const name of Object.keys(output)) {
+    child[name].on('data', (text) => {
+      output[name] += text;
+    });
+  }
+  return {
+    child,
+    output,
+    ended: once(child, 'close').then(([status, signal]) => ({ status: status ?? signal, ...output })),
+  };
+}
+
+const [OPEN_MPI, MPICH] = ['openmpi', 'mpich'].map((name) => join(MPI_HOME, name));
+
+export const MPIS = {
+  'Open MPI': { command: [join(OPEN_MPI, 'bin/mpirun'), '--allow-run-as-root', '--oversubscribe'] },
+  MPICH: { command: [join(MPICH, 'bin/mpirun')] },
+  'the standard ABI': {
+    command: [join(MPICH, 'bin/mpirun')],
+    env: { SHARDLINE_MPI_LIBRARY: join(MPICH, 'lib/libmpi_abi.so.1') },
+  },
+};
+
+export const hasMpi =
+  process.env.SHARDLINE_TEST_REQUIRE_ALL === '1' || Object.values(MPIS).every(({ command }) => existsSync(command[0]));
+
+export const underMpirun = (name, ranks, command, env) =>
+  startProcess([...MPIS[name].command, '-n', String(ranks), ...command], { env: { ...MPIS[name].env, ...env } });
+
+export async function freePort() {
+  const server = createServer().listen(0, '127.0.0.1');
+  await once(server, 'listening');
+  const { port } = server.address();
+  await once(server.close(), 'close');
+  return String(port);
+}
+
+export const onOwnHost = (rank) => ({ SHARDLINE_HOST: `host ${rank}` });
+
+/** Starts ranks with PyTorch's variables and no agent. `command` and `more` variables may depend on the rank. */
+export async function byVariables(ranks, command, more = () => ({})) {
+  const shared = { WORLD_SIZE: ranks, MASTER_ADDR: '127.0.0.1', MASTER_PORT: await freePort() };
+  return Array.from({ length: ranks }, (_, rank) => {
+    const env = { ...shared, RANK: rank, LOCAL_RANK: rank, ...more(rank) };
+    return startProcess(typeof command === 'function' ? command(rank) : command, { env });
+  });
+}

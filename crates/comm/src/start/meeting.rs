@@ -1,0 +1,158 @@
+//! Where ranks that another launcher started first find each other. Each way offers one operation: every rank gives a
+//! card of a fixed size, and gets everyone's.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+use shardline_core::{Error, Result, ensure, error};
+
+use crate::mpi::Session;
+use crate::tcp::connect::{self, RETRY_PAUSE, Token};
+
+/// A place that all ranks know from their environment.
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+    /// Tells this attempt of this job from any other.
+    pub job: String,
+}
+
+pub enum Meeting {
+    Mpi(&'static Session),
+    /// A client of the key-value store that torchrun's agent runs.
+    Store {
+        stream: TcpStream,
+        prefix: String,
+        rounds: usize,
+    },
+    /// Rank 0, with a connection from each other rank.
+    Hub(Vec<TcpStream>),
+    Spoke(TcpStream),
+}
+
+fn broken(cause: io::Error) -> Error {
+    error!(Transport, "the ranks could not find each other, because one of them ended or never started ({cause})")
+}
+
+impl Address {
+    /// Tries until something answers, as the other side may start later.
+    fn reach(&self, deadline: Instant, dial: impl Fn(SocketAddr) -> io::Result<TcpStream>) -> Result<TcpStream> {
+        loop {
+            let mut cause = io::Error::other("the name has no address");
+            for address in (&*self.host, self.port).to_socket_addrs().into_iter().flatten() {
+                match dial(address) {
+                    Ok(stream) => return limited(stream, deadline),
+                    Err(error) => cause = error,
+                }
+            }
+            let Self { host, port, .. } = self;
+            ensure!(
+                Instant::now() < deadline,
+                Transport,
+                "cannot reach {host}:{port}: {cause}; check MASTER_ADDR and MASTER_PORT"
+            );
+            std::thread::sleep(RETRY_PAUSE);
+        }
+    }
+
+    fn token(&self) -> Token {
+        use std::hash::{DefaultHasher, Hash, Hasher};
+        let half = |half: u8| {
+            let mut hasher = DefaultHasher::new();
+            (half, &self.job, std::env::var_os("SHARDLINE_JOB_SECRET")).hash(&mut hasher);
+            hasher.finish()
+        };
+        bytemuck::cast([half(0), half(1)])
+    }
+}
+
+fn limited(stream: TcpStream, deadline: Instant) -> Result<TcpStream> {
+    let limit = deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
+    stream.set_read_timeout(Some(limit)).and(stream.set_nodelay(true)).map(|()| stream).map_err(broken)
+}
+
+/// A request to PyTorch's TCPStore is an opcode, and then native-endian integers and strings with 64-bit lengths.
+mod store {
+    use super::*;
+
+    pub const VALIDATE: [u8; 5] = {
+        let [a, b, c, d] = 0x3c85_f7ce_u32.to_ne_bytes();
+        [0, a, b, c, d]
+    };
+
+    fn string(bytes: &[u8]) -> Vec<u8> {
+        [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
+    }
+
+    pub fn set(stream: &mut TcpStream, key: &str, value: &[u8]) -> io::Result<()> {
+        stream.write_all(&[&[1][..], &string(key.as_bytes()), &string(value)].concat())
+    }
+
+    /// Waits for the key, whose value must have the length of `value`.
+    pub fn get(stream: &mut TcpStream, key: &str, value: &mut [u8]) -> io::Result<()> {
+        let (key, mut length) = (string(key.as_bytes()), [0; 8]);
+        stream.write_all(&[&[6][..], &1u64.to_ne_bytes(), &key].concat())?;
+        stream.read_exact(&mut [0])?;
+        stream.write_all(&[&[3][..], &key].concat())?;
+        stream.read_exact(&mut length)?;
+        if u64::from_ne_bytes(length) != value.len() as u64 {
+            return Err(io::Error::other("a rank runs another version of Shardline"));
+        }
+        stream.read_exact(value)
+    }
+}
+
+impl Meeting {
+    pub fn at_store(address: &Address, deadline: Instant) -> Result<Self> {
+        let mut stream =
+            address.reach(deadline, |address| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
+        stream.write_all(&store::VALIDATE).map_err(broken)?;
+        Ok(Self::Store { stream, prefix: format!("/shardline/{}", address.job), rounds: 0 })
+    }
+
+    pub fn at_first_rank(
+        address: &Address,
+        rank: usize,
+        size: usize,
+        spans_hosts: bool,
+        deadline: Instant,
+    ) -> Result<Self> {
+        let (token, port) = (address.token(), address.port);
+        if rank > 0 {
+            let dial = |at| connect::dial(at, &token, rank, 0, Duration::from_secs(10));
+            let host = if spans_hosts { address.host.clone() } else { "127.0.0.1".into() };
+            return Address { host, port, job: String::new() }.reach(deadline, dial).map(Self::Spoke);
+        }
+        let listener = connect::listen(port, spans_hosts).map_err(|cause| {
+            error!(Transport, "rank 0 cannot listen on port {port}: {cause}; set MASTER_PORT to a free one")
+        })?;
+        let streams = connect::accept(&listener, &token, 0, 1..size, deadline)?;
+        streams.into_iter().map(|stream| limited(stream, deadline)).collect::<Result<_>>().map(Self::Hub)
+    }
+
+    /// All ranks' cards in a row.
+    pub fn all_gather(&mut self, rank: usize, size: usize, card: &[u8]) -> Result<Vec<u8>> {
+        let mut all = card.repeat(size);
+        let gathered = match self {
+            Self::Mpi(session) => return session.all_gather(card),
+            // Rank 0 joins the cards, so that the store answers each rank once rather than once for every peer.
+            Self::Store { stream, prefix, rounds } => {
+                *rounds += 1;
+                let key = |name: &dyn std::fmt::Display| format!("{prefix}/{rounds}/{name}");
+                let joined = match rank {
+                    0 => (all.chunks_mut(card.len()).enumerate().skip(1))
+                        .try_for_each(|(peer, theirs)| store::get(stream, &key(&peer), theirs))
+                        .and_then(|()| store::set(stream, &key(&"all"), &all)),
+                    _ => store::set(stream, &key(&rank), card),
+                };
+                joined.and_then(|()| store::get(stream, &key(&"all"), &mut all))
+            }
+            Self::Hub(streams) => (streams.iter_mut().zip(all.chunks_mut(card.len()).skip(1)))
+                .try_for_each(|(stream, theirs)| stream.read_exact(theirs))
+                .and_then(|()| streams.iter_mut().try_for_each(|stream| stream.write_all(&all))),
+            Self::Spoke(stream) => stream.write_all(card).and_then(|()| stream.read_exact(&mut all)),
+        };
+        gathered.map(|()| all).map_err(broken)
+    }
+}

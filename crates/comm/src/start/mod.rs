@@ -1,0 +1,220 @@
+//! Joining a job that mpirun, torchrun or srun started.
+//!
+//! Ranks meet through the launcher and compare hosts. On one host they go on in shared memory, as under Shardline's own
+//! launcher, and nothing listens any more. Otherwise they connect the control channel over TCP.
+
+mod meeting;
+mod processes;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+use shardline_core::{Result, ensure, error};
+
+pub use self::meeting::Address;
+use self::meeting::Meeting;
+use crate::mpi::{MpiTransport, Session};
+use crate::shm::{self, Segment};
+use crate::tcp::{TcpControl, connect};
+use crate::{Control, Failure, Group};
+
+/// Ranks start at about the same time, and join before they do anything slow.
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+/// With this, a job notices a lost host and ends within five seconds.
+const DEFAULT_SILENCE_SECONDS: f64 = 3.0;
+/// How long a rank has to exit by itself after the job has failed.
+const GRACE: Duration = Duration::from_secs(3);
+
+pub enum Rendezvous {
+    Mpi,
+    TorchStore(Address),
+    FirstRank { address: Address, spans_hosts: bool },
+}
+
+pub struct Seat {
+    pub rank: usize,
+    pub size: usize,
+    /// The variable from which the rank was read.
+    pub variable: String,
+    pub rendezvous: Rendezvous,
+}
+
+/// It must keep its size and its first field in every version.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    version: [u8; 32],
+    host: u64,
+    process: u32,
+    /// The descriptor of the shared memory, or the port of the control channel.
+    number: u32,
+    token: connect::Token,
+    /// IPv4 addresses are mapped to IPv6, and unused entries are zero.
+    addresses: [[u8; 16]; 12],
+}
+
+struct Joining<'a> {
+    seat: &'a Seat,
+    meeting: Meeting,
+    deadline: Instant,
+}
+
+impl Joining<'_> {
+    fn swap(&mut self, card: Card) -> Result<Vec<Card>> {
+        let all = self.meeting.all_gather(self.seat.rank, self.seat.size, bytemuck::bytes_of(&card))?;
+        Ok(all.chunks(size_of::<Card>()).map(bytemuck::pod_read_unaligned).collect())
+    }
+
+    /// Returns the index of each rank's host.
+    fn compare(&mut self) -> Result<Vec<usize>> {
+        let (mut card, mut hasher) = (Card::zeroed(), DefaultHasher::new());
+        card.version.iter_mut().zip(env!("CARGO_PKG_VERSION").bytes()).for_each(|(cell, byte)| *cell = byte);
+        processes::host_identity().hash(&mut hasher);
+        let cards = self.swap(Card { host: hasher.finish(), ..card })?;
+        let version = |rank: usize| String::from_utf8_lossy(&cards[rank].version).trim_end_matches('\0').to_owned();
+        if let Some(rank) = (1..cards.len()).find(|&rank| version(rank) != version(0)) {
+            let found = format!("rank 0 runs Shardline {}, but rank {rank} runs {}", version(0), version(rank));
+            return Err(error!(Argument, "{found}; install one version on all hosts"));
+        }
+        let mut hosts = std::collections::HashMap::new();
+        let index_of = |card: &Card| {
+            let next = hosts.len();
+            *hosts.entry(card.host).or_insert(next)
+        };
+        Ok(cards.iter().map(index_of).collect())
+    }
+
+    fn share_memory(&mut self) -> Result<Group> {
+        let created = (self.seat.rank == 0).then(|| Segment::create(self.seat.size)).transpose()?;
+        let number = created.as_ref().map_or(0, |segment| segment.descriptor() as u32);
+        let first = self.swap(Card { process: std::process::id(), number, ..Card::zeroed() })?[0];
+        let segment = created.map_or_else(|| Segment::of_process(first.process, first.number), Ok)?;
+        let world = shm::join(Arc::new(segment), self.seat.rank)?;
+        // Rank 0 must not exit before the others have opened its descriptor.
+        self.swap(Card::zeroed()).map(|_| world)
+    }
+
+    fn connect(&mut self, hosts: &[usize]) -> Result<Group> {
+        let (&Seat { rank, size, .. }, deadline) = (self.seat, self.deadline);
+        let unusable = |cause: std::io::Error| error!(Transport, "cannot set up the control channel: {cause}");
+        let (listener, mut card) = (connect::listen(0, true).map_err(unusable)?, Card::zeroed());
+        let own = connect::own_addresses(&std::env::var("SHARDLINE_INTERFACE").unwrap_or_default());
+        for (entry, address) in card.addresses.iter_mut().zip(&own) {
+            *entry = match address {
+                IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
+                IpAddr::V6(address) => address.octets(),
+            };
+        }
+        let random = std::fs::File::open("/dev/urandom")
+            .and_then(|mut file| std::io::Read::read_exact(&mut file, &mut card.token));
+        card.number = random.and(listener.local_addr()).map_err(unusable)?.port().into();
+        let cards = self.swap(card)?;
+        let token = cards[0].token;
+
+        let dial = |peer: usize, worked: Option<IpAddr>| {
+            let listed = cards[peer].addresses.iter().map(|&bytes| Ipv6Addr::from(bytes).to_canonical());
+            // An address that this host has too, such as that of a container bridge, would lead back here.
+            let foreign = listed.filter(|address| !address.is_unspecified() && !own.contains(address));
+            let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+            let addresses: Vec<_> = match hosts[peer] == hosts[rank] {
+                true => vec![loopback],
+                false => worked.into_iter().chain(foreign).chain([loopback]).collect(),
+            };
+            let (port, patience) =
+                (cards[peer].number as u16, deadline.saturating_duration_since(Instant::now()).max(GRACE));
+            let found = addresses
+                .iter()
+                .find_map(|&ip| Some((ip, connect::dial((ip, port).into(), &token, rank, peer, patience).ok()?)));
+            found.ok_or_else(|| {
+                let fix = "open the firewall between the hosts, or name their network in SHARDLINE_INTERFACE";
+                error!(Transport, "rank {rank} cannot reach rank {peer} on port {port} of any of {addresses:?}; {fix}")
+            })
+        };
+        let (mut streams, mut worked) = (Vec::new(), vec![None; size]);
+        for peer in 0..rank {
+            let (address, stream) = dial(peer, worked[hosts[peer]])?;
+            worked[hosts[peer]] = Some(address);
+            streams.push(Some(stream));
+        }
+        streams.push(None);
+        streams.extend(connect::accept(&listener, &token, rank, rank + 1..size, deadline)?.into_iter().map(Some));
+        let silence = silence_limit()?;
+        streams.iter().flatten().for_each(|stream| connect::limit_silence(stream, silence));
+        Group::world(TcpControl::start(rank, streams)?, None, hosts.to_vec())
+    }
+}
+
+fn silence_limit() -> Result<Duration> {
+    let given = std::env::var("SHARDLINE_LINK_TIMEOUT").map_or(Some(DEFAULT_SILENCE_SECONDS), |text| text.parse().ok());
+    ensure!(
+        given.is_some_and(|seconds| (0.1..1e6).contains(&seconds)),
+        Argument,
+        "SHARDLINE_LINK_TIMEOUT must be a number of seconds"
+    );
+    Ok(Duration::from_secs_f64(given.unwrap_or_default()))
+}
+
+fn launcher_program(variable: &str) -> Option<PathBuf> {
+    processes::program_of(processes::launcher(variable)?)
+}
+
+/// Not every launcher ends the other ranks when one fails, or when it is killed itself, so each rank sees to its own end.
+fn end_with_job(seat: &Seat, control: Arc<dyn Control>) -> Result<()> {
+    if let Some(launcher) = processes::launcher(&seat.variable) {
+        let control = control.clone();
+        processes::watch(launcher, move || {
+            drop(control.fail(Failure::of_rank(control.rank(), "its launcher has ended")))
+        })?;
+    }
+    crate::queue::spawn("shardline-reaper", move || {
+        let failure = loop {
+            match control.failure() {
+                Some(failure) => break failure,
+                None => std::thread::sleep(Duration::from_millis(100)),
+            }
+        };
+        std::thread::sleep(GRACE);
+        if failure.reporter == control.rank() {
+            let _ = std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("error: {}\n", failure.to_error()).as_bytes(),
+            );
+        }
+        // SAFETY: it ends the process, without the exit handlers that other threads could be blocking.
+        unsafe { libc::_exit(1) }
+    })
+}
+
+/// Returns the job's world.
+pub fn join(seat: &Seat) -> Result<Group> {
+    let (&Seat { rank, size, .. }, deadline) = (seat, Instant::now() + START_TIMEOUT);
+    ensure!(rank < size, Argument, "{} is {rank}, but the job has {size} ranks", seat.variable);
+    let meeting = match &seat.rendezvous {
+        _ if size == 1 => return Group::solo(),
+        Rendezvous::Mpi => Meeting::Mpi(Session::start(launcher_program(&seat.variable).as_deref(), rank, size)?),
+        Rendezvous::TorchStore(address) => Meeting::at_store(address, deadline)?,
+        Rendezvous::FirstRank { address, spans_hosts } => {
+            Meeting::at_first_rank(address, rank, size, *spans_hosts, deadline)?
+        }
+    };
+    let mut joining = Joining { seat, meeting, deadline };
+    let hosts = joining.compare()?;
+    let world = if hosts.iter().all(|&host| host == 0) { joining.share_memory() } else { joining.connect(&hosts) }?;
+    end_with_job(seat, world.job.order.control.clone()).map(|()| world)
+}
+
+/// Has MPI carry the host tensors of `world`, which must be the launcher's. All ranks call it at the same point.
+pub fn use_mpi(world: &Group) -> Result<()> {
+    let control = world.job.order.control.clone();
+    if control.size() > 1 && world.transport() != "mpi" {
+        // MPI_Init would wait for ever for a rank that has failed.
+        world.exchange("starting MPI", &[])?;
+        let session = Session::start(None, control.rank(), control.size())?;
+        world.job.set_transport(Arc::new(MpiTransport::new(session, control)))?;
+    }
+    Ok(())
+}

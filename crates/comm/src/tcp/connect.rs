@@ -1,0 +1,138 @@
+//! Making connections that only the ranks of one job can use.
+//!
+//! A caller's first bytes are the job's token and the two ranks. Nothing more is read from it until they are right.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::time::{Duration, Instant};
+
+use shardline_core::{Result, ensure};
+
+pub type Token = [u8; 16];
+
+const HELLO_BYTES: usize = 24;
+const WELCOME: [u8; 4] = *b"shln";
+/// Callers that have not finished their greeting. Beyond this many, the oldest is dropped.
+const MAX_STRANGERS: usize = 512;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+fn hello(token: &Token, from: usize, to: usize) -> Vec<u8> {
+    [&token[..], &(from as u32).to_le_bytes(), &(to as u32).to_le_bytes()].concat()
+}
+
+/// Port 0 asks for any free one.
+pub fn listen(port: u16, spans_hosts: bool) -> io::Result<TcpListener> {
+    match spans_hosts {
+        true => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port))
+            .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))),
+        false => TcpListener::bind((Ipv4Addr::LOCALHOST, port)),
+    }
+}
+
+/// Returns a connection from each of the `callers`, in their order.
+pub fn accept(
+    listener: &TcpListener,
+    token: &Token,
+    rank: usize,
+    callers: std::ops::Range<usize>,
+    deadline: Instant,
+) -> Result<Vec<TcpStream>> {
+    let (mut awaited, mut accepted, mut strangers) = (callers.collect::<BTreeSet<_>>(), Vec::new(), Vec::new());
+    let _ = listener.set_nonblocking(true);
+    while !awaited.is_empty() {
+        ensure!(Instant::now() < deadline, Transport, "ranks {awaited:?} did not connect to rank {rank} in time");
+        strangers.extend(
+            listener.accept().ok().map(|(stream, _)| stream).filter(|stream| stream.set_nonblocking(true).is_ok()),
+        );
+        let mut is_idle = true;
+        for mut stream in std::mem::take(&mut strangers).into_iter().rev().take(MAX_STRANGERS).rev() {
+            let mut greeting = [0; HELLO_BYTES];
+            match stream.peek(&mut greeting) {
+                Ok(HELLO_BYTES) => {
+                    let caller = u32::from_le_bytes(greeting.as_chunks().0[4]) as usize;
+                    let differences =
+                        greeting.iter().zip(hello(token, caller, rank)).fold(0, |all, (a, b)| all | (a ^ b));
+                    let mut welcome = || {
+                        stream
+                            .read_exact(&mut greeting)
+                            .and(stream.set_nonblocking(false))
+                            .and(stream.write_all(&WELCOME))
+                    };
+                    if differences == 0 && awaited.contains(&caller) && welcome().is_ok() {
+                        awaited.remove(&caller);
+                        accepted.push((caller, stream));
+                        is_idle = false;
+                    }
+                }
+                Ok(1..) => strangers.push(stream),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => strangers.push(stream),
+                _ => {}
+            }
+        }
+        if is_idle {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+    accepted.sort_by_key(|&(caller, _)| caller);
+    Ok(accepted.into_iter().map(|(_, stream)| stream).collect())
+}
+
+/// One attempt to reach rank `to`, which may take until `patience` to answer.
+pub fn dial(address: SocketAddr, token: &Token, from: usize, to: usize, patience: Duration) -> io::Result<TcpStream> {
+    let (mut stream, mut answer) = (TcpStream::connect_timeout(&address, DIAL_TIMEOUT)?, [0; 4]);
+    stream.set_read_timeout(Some(patience))?;
+    stream.write_all(&hello(token, from, to))?;
+    match stream.read_exact(&mut answer) {
+        Ok(()) if answer == WELCOME => Ok(stream),
+        _ => Err(io::Error::other("what listens there is not this job")),
+    }
+}
+
+/// Has the system end a connection whose data goes unacknowledged for `limit`. A process that is only busy or stopped
+/// still acknowledges, so this tells a lost host from a slow rank.
+pub fn limit_silence(stream: &TcpStream, limit: Duration) {
+    #[cfg(target_os = "linux")]
+    {
+        let (socket, milliseconds) = (std::os::fd::AsRawFd::as_raw_fd(stream), limit.as_millis() as libc::c_uint);
+        // SAFETY: the option takes one unsigned integer.
+        unsafe {
+            libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, (&raw const milliseconds).cast(), 4)
+        };
+    }
+}
+
+/// This host's addresses on the interfaces whose names start with `prefix`, apart from loopback and link-local ones.
+pub fn own_addresses(prefix: &str) -> Vec<IpAddr> {
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let usable = all.filter(|one| one.name.starts_with(prefix) && !one.is_loopback() && !one.is_link_local());
+    let mut addresses: Vec<_> = usable.map(|one| one.ip()).collect();
+    addresses.sort_by_key(IpAddr::is_ipv6);
+    addresses
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_awaited_ranks_with_the_token_are_accepted_and_silent_callers_hold_nobody_up() {
+        let (listener, token, patience) = (listen(0, false).unwrap(), [7; 16], Duration::from_secs(60));
+        let address = listener.local_addr().unwrap();
+        assert!(address.ip().is_loopback());
+        std::thread::scope(|scope| {
+            let accepting = scope.spawn(|| accept(&listener, &token, 0, 1..3, Instant::now() + patience).unwrap());
+            let _silent = TcpStream::connect(address).unwrap();
+            let _ = TcpStream::connect(address).unwrap().write_all(&[b'x'; 4096]);
+            for (token, from, to) in [([8; 16], 1, 0), (token, 3, 0), (token, 1, 2)] {
+                assert!(dial(address, &token, from, to, patience).is_err());
+            }
+            let second = dial(address, &token, 2, 0, patience).unwrap();
+            assert!(dial(address, &token, 2, 0, patience).is_err());
+            let first = dial(address, &token, 1, 0, patience).unwrap();
+            let peers: Vec<_> = accepting.join().unwrap().iter().map(|stream| stream.peer_addr().unwrap()).collect();
+            assert_eq!(peers, [first, second].map(|stream| stream.local_addr().unwrap()));
+        });
+    }
+}

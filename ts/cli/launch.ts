@@ -1,0 +1,44 @@
+import { Command } from 'commander';
+import { z } from 'zod';
+import { launch } from '../distributed/launch.js';
+import { clusterSeat } from '../distributed/seat.js';
+import { described, wholeFrom } from '../trainer/option-types.js';
+import { badOption, MAX_RESTARTS, parseOptions } from '../trainer/options.js';
+import { addFlags, givenOptions } from './flags.js';
+import { printable } from './progress.js';
+
+const SCHEMA = z.strictObject({ ranks: described(wholeFrom(1), 'N', 'processes to start'), maxRestarts: MAX_RESTARTS });
+
+const EXAMPLE = `
+Each line of output starts with its rank. After a restart, SHARDLINE_RESTART_COUNT is above 0.
+
+Example:
+  shardline launch --ranks 4 train.js --its-own-flag`;
+
+export const launchCommand: Command = addFlags(new Command('launch'), SCHEMA)
+  .description('run a script of your own on several ranks of this host')
+  .argument('<script>', 'a Node script that calls world()')
+  .argument('[args...]', "the script's arguments")
+  .passThroughOptions()
+  .addHelpText('after', EXAMPLE)
+  .action(async (script: string, args: string[], _, command: Command) => {
+    const { ranks, maxRestarts } = parseOptions(SCHEMA, await givenOptions(command));
+    const outer = clusterSeat()?.launcher;
+    if (outer) throw badOption(`${outer} starts the ranks already; have it run \`node ${script}\` instead`);
+    for (let restarts = 0; ; restarts++) {
+      const env = { SHARDLINE_RESTART_COUNT: String(restarts) };
+      const { status, failure } = await launch({
+        ranks,
+        script,
+        args,
+        env,
+        output: 'tagged',
+        passOn: ['SIGHUP', 'SIGUSR2'],
+      });
+      process.exitCode = status;
+      if (!failure) return;
+      const cause = printable(`rank ${failure.rank} failed: ${failure.message}`);
+      if (restarts === maxRestarts) return console.error(`error: ${cause}`);
+      console.error(`warning: ${cause}; starting again (${restarts + 1} of ${maxRestarts})`);
+    }
+  });
