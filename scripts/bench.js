@@ -1,16 +1,25 @@
-// Usage: npm run bench -- [step] [optimizer] [qlora] [checkpoint] [--python PATH] [--rounds N]
+// Usage: npm run bench -- [step] [optimizer] [qlora] [checkpoint] [comm] [scaling] [--python PATH] [--rounds N]
 import { mkdtempSync, rmSync } from 'node:fs';
 import { availableParallelism, cpus, tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
 import { native } from '../dist/native/index.js';
 import { benchCheckpoint } from './bench/checkpoint.js';
+import { benchComm } from './bench/comm.js';
 import { writeModel } from './bench/model.js';
 import { benchOptimizer } from './bench/optimizer.js';
 import { findPeer } from './bench/peer.js';
+import { benchScaling } from './bench/scaling.js';
 import { benchQlora, benchStep } from './bench/step.js';
 
-const BENCHMARKS = { step: benchStep, optimizer: benchOptimizer, qlora: benchQlora, checkpoint: benchCheckpoint };
+const BENCHMARKS = {
+  step: benchStep,
+  optimizer: benchOptimizer,
+  qlora: benchQlora,
+  checkpoint: benchCheckpoint,
+  comm: benchComm,
+  scaling: benchScaling,
+};
 
 const options = { python: { type: 'string' }, rounds: { type: 'string', default: '3' } };
 const { values, positionals } = parseArgs({ options, allowPositionals: true });

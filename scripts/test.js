@@ -1,7 +1,8 @@
-// Runs the Rust tests, the TypeScript ones on the CPU, and those for GPUs on the simulator. Arguments go to ava, which
-// then runs only on the CPU.
+// Runs the Rust tests, the TypeScript ones on the CPU, the collectives' again under each MPI, and those for GPUs on the
+// simulator. Arguments go to ava, which then runs only once, on the CPU.
 import { execFileSync, spawnSync } from 'node:child_process';
-import { GPU_SUITES } from './gpu/suites.js';
+import { hasMpi, MPIS } from '../__test__/support/launchers.js';
+import { ACROSS_HOSTS, GPU_SUITES } from './gpu/suites.js';
 import { run } from './shell.js';
 
 const args = process.argv.slice(2);
@@ -27,8 +28,16 @@ run('env', [
   ...(args.length > 0 ? args : ['__test__/**/*.test.js', '!__test__/cuda/**']),
 ]);
 
+const avaUnder = (launcher, ...files) => [`SHARDLINE_TEST_LAUNCHER=${launcher}`, 'npx', 'ava', ...files];
+if (!hasMpi) console.log('The MPI tests were skipped: run scripts/install-launchers first.');
+for (const name of hasMpi && args.length === 0 ? Object.keys(MPIS) : []) {
+  run('env', ['CUDA_VISIBLE_DEVICES=', ...avaUnder(name, '__test__/comm/collectives.test.js')]);
+}
+
 if (!simulates) console.log('The GPU tests were skipped: the simulator needs x86-64 Linux and g++.');
-for (const [seed, suite] of simulates && args.length === 0 ? Object.values(GPU_SUITES).entries() : []) {
+for (const [seed, suite] of simulates && args.length === 0
+  ? [...Object.values(GPU_SUITES), ACROSS_HOSTS].entries()
+  : []) {
   const variables = withVariables({ SHARDLINE_SIM_SEED: seed + 1, ...suite.env });
   run('scripts/with-cuda-sim', ['env', ...variables, process.execPath, ...suite.args]);
 }

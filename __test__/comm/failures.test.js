@@ -68,7 +68,11 @@ const DEPARTURES = {
       kill();
     },
     /^rank 1 failed: .*killed/,
-    (g) => gather(g, 'huge', 1 << 23).wait(),
+    // On a GPU, only the stream waits until the result is read.
+    (g) =>
+      gather(g, 'huge', 1 << 23)
+        .wait()[0]
+        .read(),
   ],
   stalls: [
     (g) => {

@@ -18,3 +18,9 @@ export const GPU_SUITES = {
     'cuda/{nccl,nccl-alone,training}',
   ]),
 };
+
+/** Each rank counts as a host, so control travels by TCP. It needs a GPU for each of 8 ranks. */
+export const ACROSS_HOSTS = suite(['comm/{collectives,failures}'], {
+  SHARDLINE_TEST_LAUNCHER: 'hosts',
+  SHARDLINE_SIM_GPUS: '8',
+});

@@ -11,7 +11,7 @@ use shardline_core::{Result, ensure};
 use shardline_cuda::call;
 
 use super::api::{Api, Handle};
-use super::heap::FrozenBreak;
+use super::heap::{FrozenBreak, hold_heap_ends};
 use crate::Control;
 use crate::control::Patience;
 use crate::queue::spawn;
@@ -32,6 +32,7 @@ impl Session {
             let (world, wanted) = (api.constants.world, api.constants.thread_serialized);
             // Open MPI loads its plug-ins only now.
             let _frozen = FrozenBreak::new();
+            let _held = api.version().starts_with("MPICH").then(hold_heap_ends);
             // SAFETY: MPI is initialized once, and each call writes one integer.
             unsafe {
                 call!(&api, MPI_Init_thread(0, 0, wanted, &mut level))?;
