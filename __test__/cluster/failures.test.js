@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process';
-import { readFileSync } from 'node:fs';
+import { readFileSync, writeFileSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
 import ava from 'ava';
 import { train, world } from '../../dist/index.js';
@@ -150,6 +150,16 @@ test("launch tags each rank's lines, reports the first cause, and restarts", asy
     stderr,
     /^warning: rank 1 failed: data.jsonl:3: not JSON; starting again \(1 of 1\)\nerror: rank 1 failed: data/,
   );
+});
+
+test('launch does not restart a job that was told to stop', async (t) => {
+  const script = (await tinyRun(t)).at('fails-on-stop.js');
+  writeFileSync(script, "process.on('SIGTERM', () => process.exit(1)); setTimeout(() => {}, 9e3); console.log('up');");
+  const job = startCli(['launch', '--ranks', '2', '--max-restarts', '1', script]);
+  await until(() => job.output.stdout.match(/up/g)?.length === 2);
+  job.child.kill('SIGTERM');
+  const { status, stderr } = await job.ended;
+  t.deepEqual([status, stderr.includes('starting again')], [1, false]);
 });
 
 test('launch passes signals on', async (t) => {

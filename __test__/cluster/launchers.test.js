@@ -49,6 +49,12 @@ test('the innermost launcher decides the rank', (t) => {
     localRank: 1,
     place: { host: 'head', port: 29500 },
   });
+  const copied = { ...torch, PMI_RANK: '5', PMI_SIZE: '8' };
+  t.like(seatFrom(copied), { launcher: 'mpirun' });
+  t.like(seatFrom({ ...copied, TORCHELASTIC_RUN_ID: 'none' }), { launcher: 'torchrun', hasLauncher: true });
+  const { LOCAL_RANK: _, ...byHand } = torch;
+  t.like(seatFrom(byHand), { rank: 5, localRank: 0, hasLauncher: false });
+  t.throws(() => seatFrom({ PMI_ID: '0', PMI_PORT: 'head:1' }), { code: 'input', message: /-pmi-port/ });
   const notRanks = [
     {},
     { ...step, SLURM_STEP_ID: undefined },
@@ -107,6 +113,25 @@ launcherTest('a job that torchrun restarts meets again, and resumes exactly', as
   t.is(status, 0, stderr);
   t.regex(stderr, /resuming from/);
   t.deepEqual(outcomeOf(options.out), outcomeOf(at('own')));
+});
+
+launcherTest('ranks meet again in a store that an earlier start used, whatever their counts of restarts', async (t) => {
+  const { model, data } = (await tinyRun(t)).options;
+  const evaluate = [process.execPath, CLI, 'eval', ...flagsOf({ model, data, json: true })];
+  const twice = '"$@" && sleep $RANK && TORCHELASTIC_RESTART_COUNT=$RANK "$@"';
+  const flags = ['--standalone', '--nproc-per-node', '2', '--no-python'];
+  const { status, stdout, stderr } = await startProcess([TORCHRUN, ...flags, 'sh', '-c', twice, 'sh', ...evaluate])
+    .ended;
+  t.deepEqual([status, stdout.match(/"examples":10/g)?.length], [0, 2], stderr);
+});
+
+launcherTest("a wrapper that closes MPICH's connection, as npx does, is named", async (t) => {
+  const wrapper = `const [, program, ...args] = process.argv;
+    process.exit(require('node:child_process').spawnSync(program, args, { stdio: 'inherit' }).status)`;
+  const command = [process.execPath, '-e', wrapper, ...trainCommand((await tinyRun(t)).options)];
+  const { status, stderr } = await underMpirun('MPICH', 2, command).ended;
+  t.is(status, 2);
+  t.regex(stderr, /such as npx.*node_modules\/.bin\/shardline/);
 });
 
 test('eval prints its result once', async (t) => {

@@ -1,6 +1,20 @@
 import { cpSync } from 'node:fs';
+import { join } from 'node:path';
 import ava from 'ava';
-import { Accumulator, backward, Mesh, nn, ops, scope, shard, tensor, train } from '../../dist/index.js';
+import {
+  Accumulator,
+  backward,
+  capture,
+  Mesh,
+  nn,
+  ops,
+  restore,
+  scope,
+  shard,
+  tensor,
+  train,
+} from '../../dist/index.js';
+import { scratchFolder } from '../io/scratch.js';
 import { underMpirun } from '../support/launchers.js';
 import { runRanks } from '../support/ranks.js';
 import { assertFails, cli, distance, outcomeOf, tinyRun } from '../trainer/support.js';
@@ -24,21 +38,14 @@ for (const layout of [
   });
 }
 
-test("a record from inside a step has all replicas' gradients, on any layout", async (t) => {
-  const { at, options } = await tinyRun(t, { ...RUN, ranks: 4, replicas: 2, saveMinutes: 1e-9, keep: 100 });
+test('with replicas, saving changes no bit of a run, and a resume is exact', async (t) => {
+  const { at, options } = await tinyRun(t, { ...RUN, ranks: 4, replicas: 2, keep: 100 });
   await train(options);
-  const resumed = async (name, changes) => {
-    for (const part of ['checkpoints/step-000002-microbatch-2', 'metrics.jsonl'])
-      cpSync(at('run', part), at(name, part), { recursive: true });
-    await train({ ...options, ...changes, out: at(name), resume: true });
-    return at(name);
-  };
-  t.deepEqual(outcomeOf(await resumed('same')), outcomeOf(options.out));
-  for (const [ranks, replicas] of [
-    [1, 1],
-    [3, 3],
-  ])
-    t.true(distance(await resumed(`on-${ranks}`, { ranks, replicas }), options.out) < 1e-5);
+  await train({ ...options, saveMinutes: 1e-9, out: at('saving') });
+  for (const part of ['checkpoints/step-000001', 'metrics.jsonl'])
+    cpSync(at('saving', part), at('resumed', part), { recursive: true });
+  await train({ ...options, out: at('resumed'), resume: true });
+  for (const name of ['saving', 'resumed']) t.deepEqual(outcomeOf(at(name)), outcomeOf(options.out));
 });
 
 class Pair extends nn.Module {
@@ -93,6 +100,36 @@ launcherTest('--replicas hosts shards within each host', async (t) => {
   t.regex((await on('PMI_RANK % 2')).stderr, /consecutive ranks on each, but the ranks are on the hosts \[0,1,0,1\]/);
   t.regex((await on('PMI_RANK / 2')).stderr, /2 hosts, 2 replicas, over mpi/);
   t.deepEqual(outcomeOf(options.out), outcomeOf(at('numbered')));
+});
+
+export async function acrossRecord(group, { folder, replicas }) {
+  const model = shard(new Pair(), new Mesh(group, { replicas: 2 }));
+  const window = new Accumulator(model.parameters());
+  const context = new Mesh(group, { replicas: 2 }).lossContext();
+  window.backward(
+    context.complete(
+      model.forward(context, (pair) => pair.call(group.rank)),
+      1,
+    ),
+  );
+  capture(folder, { model, window }, { group });
+  const restored = await restore(folder, { group, model: () => shard(new Pair(), new Mesh(group, { replicas })) });
+  const firstOf = (training) => training.window.finish('sum').gradients.get(training.model.parameters()[0]).toArray();
+  return [firstOf({ model, window }), firstOf(restored)];
+}
+
+test("a record from inside a window has all replicas' gradients once, on any layout", async (t) => {
+  for (const [replicas, expected] of [
+    [1, [10]],
+    [2, [10]],
+    [4, [10, 40]],
+  ]) {
+    const [first] = await runRanks(4, import.meta.url, 'acrossRecord', {
+      folder: join(scratchFolder(t), 'record'),
+      replicas,
+    });
+    t.deepEqual(first, [[10], expected]);
+  }
 });
 
 test('replicas must divide the ranks', async (t) => {

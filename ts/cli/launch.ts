@@ -27,7 +27,7 @@ export const launchCommand: Command = addFlags(new Command('launch'), SCHEMA)
     if (outer) throw badOption(`${outer} starts the ranks already; have it run \`node ${script}\` instead`);
     for (let restarts = 0; ; restarts++) {
       const env = { SHARDLINE_RESTART_COUNT: String(restarts) };
-      const { status, failure } = await launch({
+      const { status, failure, wasStopped } = await launch({
         ranks,
         script,
         args,
@@ -38,7 +38,7 @@ export const launchCommand: Command = addFlags(new Command('launch'), SCHEMA)
       process.exitCode = status;
       if (!failure) return;
       const cause = printable(`rank ${failure.rank} failed: ${failure.message}`);
-      if (restarts === maxRestarts) return console.error(`error: ${cause}`);
+      if (restarts === maxRestarts || wasStopped) return console.error(`error: ${cause}`);
       console.error(`warning: ${cause}; starting again (${restarts + 1} of ${maxRestarts})`);
     }
   });

@@ -29,11 +29,14 @@ export interface LaunchResult {
   readonly status: number;
   /** The first cause. There is none when the ranks succeed, or end on a signal that was passed on to them. */
   readonly failure?: { readonly rank: number; readonly message: string };
+  /** Whether the ranks were told to stop, so that a failure is no reason to start them again. */
+  readonly wasStopped?: true;
 }
 
 /** How long ranks have to exit by themselves after a failure. */
 const GRACE_MILLISECONDS = 3000;
 const POLL_MILLISECONDS = 100;
+const STOP_SIGNALS = ['SIGINT', 'SIGTERM', 'SIGHUP'] as const;
 
 const statusOfSignal = (signal: NodeJS.Signals): number => 128 + constants.signals[signal];
 
@@ -109,7 +112,9 @@ class Ranks {
     const failure = native.jobFailure(this.job);
     if (!failure) return { status: 0 };
     const status = this.#statuses[failure.rank] || 1;
-    return this.#passedOn.has(status) ? { status } : { status, failure };
+    if (this.#passedOn.has(status)) return { status };
+    const wasStopped = STOP_SIGNALS.some((signal) => this.#passedOn.has(statusOfSignal(signal)));
+    return { status, failure, ...(wasStopped && { wasStopped }) };
   }
 
   #exited(rank: number, code: number | null, signal: NodeJS.Signals | null): void {

@@ -1,5 +1,6 @@
 // Runs a job in this process, or on ranks of its own whose events and errors come back here.
 
+import { hostname } from 'node:os';
 import { launch } from '../distributed/launch.js';
 import { clusterSeat } from '../distributed/seat.js';
 import { excused, isLaunched, joinedWorld, world } from '../distributed/world.js';
@@ -74,7 +75,7 @@ async function runOnNewRanks(
     else errors.set(rank, new ShardlineError(message.code, message.message));
   };
   const script = new URL('rank-main.js', import.meta.url);
-  const { status, failure } = await launch({
+  const { status, failure, wasStopped } = await launch({
     ranks,
     script,
     args: [JSON.stringify(job)],
@@ -83,6 +84,7 @@ async function runOnNewRanks(
   });
   if (status === statusOf('SIGINT') || status === statusOf('SIGTERM')) throw new Interrupted(status);
   if (failure) {
+    if (wasStopped) signals.forbidRestarts();
     const error = errors.get(failure.rank);
     if (!error) throw new ShardlineError('transport', `rank ${failure.rank} failed: ${failure.message}`);
     if (ranks > 1 && !isUsersMistake(error) && !error.message.includes('rank '))
@@ -93,7 +95,11 @@ async function runOnNewRanks(
   return result;
 }
 
-/** Starts a training job that fails again, from its last checkpoint. A user's mistake would only fail again. */
+/** A user's mistake, or a run that has diverged, would only fail again. */
+const mayPass = (error: unknown): error is ShardlineError =>
+  error instanceof ShardlineError && !isUsersMistake(error) && error.code !== 'state';
+
+/** Starts a training job that fails again, from its last checkpoint. */
 async function runWithRestarts(
   job: Job,
   ranks: number,
@@ -107,8 +113,7 @@ async function runWithRestarts(
       const attempt = restarts > 0 ? ({ ...job, settings: { ...job.settings, resume: true } } as Job) : job;
       return await runOnNewRanks(attempt, ranks, onEvent, signals);
     } catch (error) {
-      if (restarts === most || !(error instanceof ShardlineError) || isUsersMistake(error) || signals.abort?.aborted)
-        throw error;
+      if (restarts === most || !signals.allowsRestarts || !mayPass(error)) throw error;
       onEvent({ type: 'warning', message: `${error.message}; starting again (${restarts + 1} of ${most})` });
     }
   }
@@ -128,6 +133,10 @@ async function start(
   if (group) checkSameOptions(group, kind, settings);
   const warning = given.device !== 'cpu' && unusedGpuWarning();
   if (warning) onEvent({ type: 'warning', message: warning });
+  if (kind === 'train' && ranks > 1 && clusterSeat()?.variable === 'OMPI_COMM_WORLD_RANK') {
+    const fix = `send SIGTERM to rank 0 instead (process ${process.pid} on ${hostname()})`;
+    onEvent({ type: 'note', message: `stopping Open MPI's mpirun leaves no time to save; ${fix}` });
+  }
   const modelFolder = await excused(() =>
     resolveModel(settings.model, {
       revision: settings.revision,
@@ -150,6 +159,8 @@ export async function train(options: TrainOptions, hooks: JobOptions = {}): Prom
       'give --resume, and have the launcher restart the job, as `torchrun --max-restarts` and `sbatch --requeue` do';
     throw badOption(`--max-restarts cannot restart ranks that ${launcher} started; ${fix}`);
   }
+  if (settings.maxRestarts > 0 && !settings.checkpoints)
+    throw badOption('--max-restarts goes on from a checkpoint; leave it or --no-checkpoints out');
   // Under another launcher, rank 0 may have started the run by the time a slower rank looks.
   if (!isLaunched()) checkUsable(settings);
   await start({ kind: 'train', settings }, options, hooks);

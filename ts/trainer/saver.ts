@@ -25,6 +25,7 @@ export class Saver implements Disposable {
   /** The path of the latest checkpoint that was begun. */
   #latest: string | undefined;
   #isLatestSuspect = false;
+  #isWanted = false;
   #savedAt = performance.now();
 
   constructor(
@@ -40,7 +41,7 @@ export class Saver implements Disposable {
 
   /** Called after each wave, and after the step if the wave was its last. Throws `Interrupted` once it has saved. */
   async atBoundary(moment: Moment): Promise<void> {
-    const { saveEvery, saveMinutes } = this.settings;
+    const { saveEvery, saveMinutes, replicas } = this.settings;
     const { group } = this.folder;
     // Signals are read in the loop's poll phase, which only the second turn is sure to pass.
     await setImmediate();
@@ -60,7 +61,11 @@ export class Saver implements Disposable {
       throw new Interrupted(status);
     }
     if (this.#pending?.tryCommit()) this.#committed(this.#pending.folder);
-    if (!votes.some((vote) => vote.save)) return;
+    this.#isWanted ||= votes.some((vote) => vote.save);
+    // A record from inside a step adds up the replicas' gradients early, which would change the run's rounding.
+    const hasReplicas = (replicas === 'hosts' ? group.hostCount : replicas) > 1;
+    if (!this.#isWanted || (hasReplicas && moment.microbatches > 0)) return;
+    this.#isWanted = false;
     const path = await this.#prepare(moment);
     if (path) this.#pending = captureAsync(path, moment.training(), this.#options);
   }

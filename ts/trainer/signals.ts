@@ -35,6 +35,15 @@ export class SignalWatch implements Disposable {
     if (this.take().save) this.#onSave();
   }
 
+  /** For a launcher whose ranks were told to stop. */
+  forbidRestarts(): void {
+    this.#stop ??= statusOf('SIGTERM');
+  }
+
+  get allowsRestarts(): boolean {
+    return this.#stop === undefined && !this.abort?.aborted;
+  }
+
   /** The requests so far. One to save is returned once. */
   take(): { save: boolean; stop: number | undefined } {
     const save = this.#save;

@@ -1,6 +1,7 @@
 //! This process's one use of MPI, from `MPI_Init` to `MPI_Finalize`. One thread at a time calls the library.
 
 use std::ffi::c_int;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -24,10 +25,23 @@ pub struct Session {
     is_finalized: AtomicBool,
 }
 
+/// MPICH reaches its launcher through an inherited descriptor, and crashes without it.
+fn check_launchers_socket() -> Result<()> {
+    let Ok(number) = std::env::var("PMI_FD") else { return Ok(()) };
+    ensure!(
+        std::fs::metadata(format!("/dev/fd/{number}")).is_ok_and(|file| file.file_type().is_socket()),
+        Argument,
+        "a program between the launcher and this rank, such as npx or npm, closed MPI's connection (PMI_FD); have the \
+         launcher run node_modules/.bin/shardline, or node, directly"
+    );
+    Ok(())
+}
+
 impl Session {
     /// All ranks call it at the same point.
     pub fn start(launcher: Option<&Path>, rank: usize, size: usize) -> Result<&'static Self> {
         let start = || {
+            check_launchers_socket()?;
             let (api, mut level, mut place) = (Api::find(launcher)?, 0, [0; 2]);
             let (world, wanted) = (api.constants.world, api.constants.thread_serialized);
             // Open MPI loads its plug-ins only now.

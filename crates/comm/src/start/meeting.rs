@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use shardline_core::{Error, Result, ensure, error};
 
+use super::store;
 use crate::mpi::Session;
 use crate::tcp::connect::{self, RETRY_PAUSE, Token};
 
@@ -14,7 +15,7 @@ use crate::tcp::connect::{self, RETRY_PAUSE, Token};
 pub struct Address {
     pub host: String,
     pub port: u16,
-    /// Tells this attempt of this job from any other.
+    /// Tells this job from any other.
     pub job: String,
 }
 
@@ -72,43 +73,14 @@ fn limited(stream: TcpStream, deadline: Instant) -> Result<TcpStream> {
     stream.set_read_timeout(Some(limit)).and(stream.set_nodelay(true)).map(|()| stream).map_err(broken)
 }
 
-/// A request to PyTorch's TCPStore is an opcode, and then native-endian integers and strings with 64-bit lengths.
-mod store {
-    use super::*;
-
-    pub const VALIDATE: [u8; 5] = {
-        let [a, b, c, d] = 0x3c85_f7ce_u32.to_ne_bytes();
-        [0, a, b, c, d]
-    };
-
-    fn string(bytes: &[u8]) -> Vec<u8> {
-        [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
-    }
-
-    pub fn set(stream: &mut TcpStream, key: &str, value: &[u8]) -> io::Result<()> {
-        stream.write_all(&[&[1][..], &string(key.as_bytes()), &string(value)].concat())
-    }
-
-    /// Waits for the key, whose value must have the length of `value`.
-    pub fn get(stream: &mut TcpStream, key: &str, value: &mut [u8]) -> io::Result<()> {
-        let (key, mut length) = (string(key.as_bytes()), [0; 8]);
-        stream.write_all(&[&[6][..], &1u64.to_ne_bytes(), &key].concat())?;
-        stream.read_exact(&mut [0])?;
-        stream.write_all(&[&[3][..], &key].concat())?;
-        stream.read_exact(&mut length)?;
-        if u64::from_ne_bytes(length) != value.len() as u64 {
-            return Err(io::Error::other("a rank runs another version of Shardline"));
-        }
-        stream.read_exact(value)
-    }
-}
-
 impl Meeting {
-    pub fn at_store(address: &Address, deadline: Instant) -> Result<Self> {
+    pub fn at_store(address: &Address, rank: usize, size: usize, deadline: Instant) -> Result<Self> {
         let mut stream =
             address.reach(deadline, |address| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
         stream.write_all(&store::VALIDATE).map_err(broken)?;
-        Ok(Self::Store { stream, prefix: format!("/shardline/{}", address.job), rounds: 0 })
+        let job = format!("/shardline/{}", address.job);
+        let attempt = store::agree_on_attempt(&mut stream, &job, (rank, size), deadline).map_err(broken)?;
+        Ok(Self::Store { stream, prefix: format!("{job}/{attempt:x}"), rounds: 0 })
     }
 
     pub fn at_first_rank(

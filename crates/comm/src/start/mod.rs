@@ -5,11 +5,13 @@
 
 mod meeting;
 mod processes;
+mod store;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -40,6 +42,8 @@ pub struct Seat {
     pub size: usize,
     /// The variable from which the rank was read.
     pub variable: String,
+    /// False for ranks that were started by hand, which may outlive their shell.
+    pub has_launcher: bool,
     pub rendezvous: Rendezvous,
 }
 
@@ -164,7 +168,7 @@ fn launcher_program(variable: &str) -> Option<PathBuf> {
 
 /// Not every launcher ends the other ranks when one fails, or when it is killed itself, so each rank sees to its own end.
 fn end_with_job(seat: &Seat, control: Arc<dyn Control>) -> Result<()> {
-    if let Some(launcher) = processes::launcher(&seat.variable) {
+    if let Some(launcher) = processes::launcher(&seat.variable).filter(|_| seat.has_launcher) {
         let control = control.clone();
         processes::watch(launcher, move || {
             drop(control.fail(Failure::of_rank(control.rank(), "its launcher has ended")))
@@ -189,14 +193,27 @@ fn end_with_job(seat: &Seat, control: Arc<dyn Control>) -> Result<()> {
     })
 }
 
+/// Says what this rank waits for, unless the result is dropped soon.
+fn explain_waiting(Seat { rank, size, variable, .. }: &Seat) -> Result<Sender<()>> {
+    let (sender, dropped) = channel();
+    let note = format!("rank {rank} (from {variable}) is still waiting for all {size} ranks to start\n");
+    crate::queue::spawn("shardline-waiting", move || {
+        if dropped.recv_timeout(Duration::from_secs(20)) == Err(RecvTimeoutError::Timeout) {
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes());
+        }
+    })
+    .map(|()| sender)
+}
+
 /// Returns the job's world.
 pub fn join(seat: &Seat) -> Result<Group> {
     let (&Seat { rank, size, .. }, deadline) = (seat, Instant::now() + START_TIMEOUT);
     ensure!(rank < size, Argument, "{} is {rank}, but the job has {size} ranks", seat.variable);
+    let _until_joined = explain_waiting(seat)?;
     let meeting = match &seat.rendezvous {
         _ if size == 1 => return Group::solo(),
         Rendezvous::Mpi => Meeting::Mpi(Session::start(launcher_program(&seat.variable).as_deref(), rank, size)?),
-        Rendezvous::TorchStore(address) => Meeting::at_store(address, deadline)?,
+        Rendezvous::TorchStore(address) => Meeting::at_store(address, rank, size, deadline)?,
         Rendezvous::FirstRank { address, spans_hosts } => {
             Meeting::at_first_rank(address, rank, size, *spans_hosts, deadline)?
         }

@@ -25,6 +25,7 @@ pub struct ClusterSeat {
     pub size: u32,
     /// The variable that gave the rank.
     pub variable: String,
+    pub has_launcher: bool,
     /// Without one, ranks meet through MPI.
     pub place: Option<MeetingPlace>,
 }
@@ -40,7 +41,13 @@ pub fn join_cluster(seat: ClusterSeat) -> Result<External<NativeGroup>> {
                 Rendezvous::FirstRank { address, spans_hosts }
             }
         });
-    let seat = Seat { rank: seat.rank as usize, size: seat.size as usize, variable: seat.variable, rendezvous };
+    let seat = Seat {
+        rank: seat.rank as usize,
+        size: seat.size as usize,
+        variable: seat.variable,
+        has_launcher: seat.has_launcher,
+        rendezvous,
+    };
     guard(|| start::join(&seat).map(External::new))
 }
 
