@@ -36,10 +36,12 @@ pub struct State {
     pub is_closed: bool,
 }
 
+type HeldCall = (&'static Communicator, usize, Call);
+
 thread_local! {
     static FINALIZING: Cell<Option<&'static Communicator>> = const { Cell::new(None) };
     /// The depth of groups, and their calls with their communicators and streams.
-    static GROUP: RefCell<(u32, Vec<(&'static Communicator, usize, Call)>)> = RefCell::default();
+    static GROUP: RefCell<(u32, Vec<HeldCall>)> = RefCell::default();
 }
 
 /// Files appear whole or not at all.
