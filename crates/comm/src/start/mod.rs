@@ -183,33 +183,44 @@ fn end_with_job(seat: &Seat, control: Arc<dyn Control>) -> Result<()> {
         };
         std::thread::sleep(GRACE);
         if failure.reporter == control.rank() {
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("error: {}\n", failure.to_error()).as_bytes(),
-            );
+            print_line(&format!("error: {}", failure.to_error()));
         }
-        // SAFETY: it ends the process, without the exit handlers that other threads could be blocking.
-        unsafe { libc::_exit(1) }
+        exit_at_once()
     })
 }
 
-/// Says what this rank waits for, unless the result is dropped soon.
-fn explain_waiting(Seat { rank, size, variable, .. }: &Seat) -> Result<Sender<()>> {
+/// Unless the result is dropped soon, says what this rank waits for, and at last ends it: `MPI_Init` has no limit.
+fn watch_start(Seat { rank, size, variable, .. }: &Seat) -> Result<Sender<()>> {
     let (sender, dropped) = channel();
-    let note = format!("rank {rank} (from {variable}) is still waiting for all {size} ranks to start\n");
-    crate::queue::spawn("shardline-waiting", move || {
-        if dropped.recv_timeout(Duration::from_secs(20)) == Err(RecvTimeoutError::Timeout) {
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes());
+    let note = format!("rank {rank} (from {variable}) is still waiting for all {size} ranks to start");
+    let error = format!("error: rank {rank} gave up waiting for the others; one of them ended or never started");
+    crate::queue::spawn("shardline-start", move || {
+        for (patience, text) in [(Duration::from_secs(20), note), (START_TIMEOUT, error)] {
+            if dropped.recv_timeout(patience) != Err(RecvTimeoutError::Timeout) {
+                return;
+            }
+            print_line(&text);
         }
+        exit_at_once()
     })
     .map(|()| sender)
+}
+
+/// Unlike `eprintln!`, it does not panic when the launcher has gone.
+fn print_line(text: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{text}\n").as_bytes());
+}
+
+fn exit_at_once() -> ! {
+    // SAFETY: it ends the process, without the exit handlers that other threads could be blocking.
+    unsafe { libc::_exit(1) }
 }
 
 /// Returns the job's world.
 pub fn join(seat: &Seat) -> Result<Group> {
     let (&Seat { rank, size, .. }, deadline) = (seat, Instant::now() + START_TIMEOUT);
     ensure!(rank < size, Argument, "{} is {rank}, but the job has {size} ranks", seat.variable);
-    let _until_joined = explain_waiting(seat)?;
+    let _until_joined = watch_start(seat)?;
     let meeting = match &seat.rendezvous {
         _ if size == 1 => return Group::solo(),
         Rendezvous::Mpi => Meeting::Mpi(Session::start(launcher_program(&seat.variable).as_deref(), rank, size)?),
