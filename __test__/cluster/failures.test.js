@@ -40,12 +40,12 @@ for (const name of ['Open MPI', 'MPICH']) {
   launcherTest(`under ${name}, a rank that stalls is named, with every rank's last collectives`, async (t) => {
     const { job, pids } = await running(t, start, { timeout: 2 });
     process.kill(pids[2], 'SIGSTOP');
-    await until(() => job.output.stderr.includes('error:'));
+    const { status, stderr } = await job.ended;
     t.regex(
-      job.output.stderr,
+      stderr,
       /error: rank 2 failed: rank [01] waited 2 seconds for rank 2 in .*\n {2}ranks \[2.*\n.*last called/,
     );
-    t.not((await job.ended).status, 0);
+    t.not(status, 0);
     await untilGone(pids);
   });
 

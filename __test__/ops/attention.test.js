@@ -1,4 +1,5 @@
 import test from 'ava';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import { backward, tensor } from '../../dist/tensor/index.js';
 import { add, mul, slice, softmax, sum } from '../../dist/tensor/ops/general.js';
 import { rowKeys } from '../../dist/tensor/ops/layers.js';
@@ -121,7 +122,8 @@ test('queries against a cache have the bits that they have in the whole document
   }
 });
 
-const LONG = 2048;
+/** The CPU's fixed working space only looks small beside long sequences, for which the GPU's simulator is too slow. */
+const LONG = defaultDevice() === 'cpu' ? 8192 : 2048;
 
 test('no matrix of all scores exists, forward or backward', (t) => {
   const [once, twice] = [LONG / 2, LONG].map((tokens) => {

@@ -7,6 +7,7 @@
 //! B's program. A cycle of such steps proves that no one order of collectives suits all ranks. That is a fact about
 //! the programs, not about timing, so old notices never raise a false alarm.
 
+use std::cmp::Reverse;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -116,9 +117,10 @@ impl Waits {
         let rank = control.rank();
         let others = oldest.members.iter().copied().filter(|&peer| peer != rank);
         // A rank that waits in this collective too has posted it by now; one that has stopped has not.
-        let has_arrived = |peer: usize| self.0[peer].as_ref().is_some_and(|n| n.peers[rank].0 >= oldest.shared[peer]);
-        let suspects = silent.iter().copied().chain(others.clone().filter(|&peer| !has_arrived(peer)));
-        let Some(late) = suspects.chain(others).next() else { return };
+        let lag =
+            |peer: usize| oldest.shared[peer].saturating_sub(self.0[peer].as_ref().map_or(0, |n| n.peers[rank].0));
+        // Of several that are missing, the one furthest behind holds up the others.
+        let Some(late) = others.min_by_key(|&peer| Reverse((silent.contains(&peer), lag(peer)))) else { return };
         let (seconds, operation) = (timeout.as_secs_f64(), brief(&oldest.description));
         let message = format!("rank {rank} waited {seconds} seconds for rank {late} in {operation}");
         control.blame(late, format!("{message}; raise the timeout if it is only slow{}", self.last_collectives(late)));
