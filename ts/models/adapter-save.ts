@@ -52,7 +52,7 @@ function matrixEntries(targets: readonly Target[]): Entry[] {
 function writeEntries(entries: readonly Entry[], group: Group | undefined, writer: WeightsWriter | undefined): void {
   for (const { parameter, name, expertsLast } of entries) {
     scope(() => {
-      const like = parameter.placed ? parameter.shard : { dtype: parameter.dtype };
+      const like = parameter.placed ? parameter.shard : ({ dtype: parameter.dtype, device: 'cpu' } as const);
       const whole = writer && expertsLast ? zeros(parameter.shape, like) : undefined;
       const append = (values: Tensor): void => writer?.append(PREFIX + name, values);
       streamParameters([parameter], group, (_, start, values) => {
