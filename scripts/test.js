@@ -7,6 +7,8 @@ import { run } from './shell.js';
 
 const args = process.argv.slice(2);
 const withVariables = (variables) => Object.entries(variables).map(([name, value]) => `${name}=${value}`);
+const avaOnCpu = (avaArgs, variables) =>
+  run('env', [...withVariables({ CUDA_VISIBLE_DEVICES: '', ...variables }), 'npx', 'ava', ...avaArgs]);
 const canSimulate = process.platform === 'linux' && process.arch === 'x64' && !spawnSync('g++', ['--version']).error;
 const simulates = canSimulate || process.env.SHARDLINE_TEST_REQUIRE_ALL === '1';
 
@@ -21,23 +23,20 @@ run('cargo', [
   '--quiet',
   ...(simulates ? [] : ['--exclude', 'shardline-cuda-sim']),
 ]);
-run('env', [
-  'CUDA_VISIBLE_DEVICES=',
-  'npx',
-  'ava',
-  ...(args.length > 0 ? args : ['__test__/**/*.test.js', '!__test__/cuda/**']),
-]);
+if (args.length > 0) {
+  avaOnCpu(args);
+  process.exit();
+}
+avaOnCpu(['__test__/**/*.test.js', '!__test__/cuda/**']);
 
-const avaUnder = (launcher, ...files) => [`SHARDLINE_TEST_LAUNCHER=${launcher}`, 'npx', 'ava', ...files];
 if (!hasMpi) console.log('The MPI tests were skipped: run scripts/install-launchers first.');
-for (const name of hasMpi && args.length === 0 ? Object.keys(MPIS) : []) {
-  run('env', ['CUDA_VISIBLE_DEVICES=', ...avaUnder(name, '__test__/comm/collectives.test.js')]);
+for (const name of hasMpi ? Object.keys(MPIS) : []) {
+  avaOnCpu(['__test__/comm/collectives.test.js'], { SHARDLINE_TEST_LAUNCHER: name });
 }
 
 if (!simulates) console.log('The GPU tests were skipped: the simulator needs x86-64 Linux and g++.');
-for (const [seed, suite] of simulates && args.length === 0
-  ? [...Object.values(GPU_SUITES), ACROSS_HOSTS].entries()
-  : []) {
+const gpuSuites = simulates ? [...Object.values(GPU_SUITES), ACROSS_HOSTS] : [];
+for (const [seed, suite] of gpuSuites.entries()) {
   const variables = withVariables({ SHARDLINE_SIM_SEED: seed + 1, ...suite.env });
   run('scripts/with-cuda-sim', ['env', ...variables, process.execPath, ...suite.args]);
 }

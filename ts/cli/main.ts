@@ -32,11 +32,8 @@ async function report(error: ShardlineError): Promise<number> {
 
 async function exitStatusOf(error: unknown): Promise<number> {
   if (error instanceof CommanderError) {
-    return error.exitCode === 0
-      ? 0
-      : cluster
-        ? await report(badOption(error.message.replace(/^error: /, '')))
-        : BAD_INPUT;
+    if (error.exitCode === 0) return 0;
+    return cluster ? await report(badOption(error.message.replace(/^error: /, ''))) : BAD_INPUT;
   }
   if (error instanceof Interrupted) return error.status;
   if (!(error instanceof ShardlineError)) throw error;
