@@ -13,11 +13,7 @@ pub fn reserve(bytes: usize, huge_pages: bool) -> Option<usize> {
         return None;
     }
     if huge_pages {
-        // SAFETY: the range is the mapping made above, and the advice changes no content.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            libc::madvise(mapped, length, libc::MADV_HUGEPAGE)
-        };
+        shardline_system::prefer_huge_pages(mapped.cast(), length);
     }
     Some((mapped as usize).next_multiple_of(HUGE_PAGE))
 }
@@ -27,8 +23,5 @@ pub fn usable_memory() -> usize {
     // SAFETY: sysconf only reads system settings.
     let (pages, page_size) = unsafe { (libc::sysconf(libc::_SC_PHYS_PAGES), libc::sysconf(libc::_SC_PAGESIZE)) };
     let physical = usize::try_from(pages.saturating_mul(page_size)).unwrap_or(usize::MAX);
-    ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-        .iter()
-        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok())
-        .fold(physical, usize::min)
+    shardline_system::container_memory().map_or(physical, |limit| limit.min(physical))
 }

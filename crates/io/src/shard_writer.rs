@@ -155,7 +155,7 @@ fn write_file(path: &std::path::Path, header: &[u8], shared: &Shared) -> Result<
             break;
         }
         if chunks.is_multiple_of(32) {
-            crate::system::start_flushing(&file);
+            shardline_system::start_flushing(&file);
         }
     }
     file.write_all(&table).and_then(|()| file.sync_all()).map_err(failure)?;

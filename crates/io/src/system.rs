@@ -1,4 +1,4 @@
-//! File and memory calls that differ between systems.
+//! Memory and locks from the operating system.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::path::Path;
@@ -6,22 +6,12 @@ use std::path::Path;
 use memmap2::MmapMut;
 use shardline_core::{Result, error};
 
-/// Has the disk start on what is written so far, so that the final sync has little left to wait for.
-pub fn start_flushing(file: &File) {
-    #[cfg(target_os = "linux")]
-    // SAFETY: the call takes no memory, and the descriptor is open. The final sync reports any failure.
-    unsafe {
-        libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::SYNC_FILE_RANGE_WRITE);
-    }
-    #[cfg(not(target_os = "linux"))]
-    let _ = file;
-}
-
 /// Memory that goes back to the system when it is dropped. Huge pages spare most of the faults of its first use.
 pub fn fresh_memory(bytes: usize) -> Result<MmapMut> {
-    let memory = MmapMut::map_anon(bytes).map_err(|cause| error!(OutOfMemory, "no memory for a snapshot: {cause}"))?;
-    #[cfg(target_os = "linux")]
-    let _ = [memmap2::Advice::HugePage, memmap2::Advice::PopulateWrite].map(|advice| memory.advise(advice));
+    let mut memory =
+        MmapMut::map_anon(bytes).map_err(|cause| error!(OutOfMemory, "no memory for a snapshot: {cause}"))?;
+    shardline_system::prefer_huge_pages(memory.as_mut_ptr(), bytes);
+    shardline_system::populate(memory.as_mut_ptr(), bytes);
     Ok(memory)
 }
 

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use shardline_core::{Result, ensure, error};
 
-use super::heap::FrozenBreak;
+use super::heap::freeze_break;
 
 pub type Handle = usize;
 
@@ -86,7 +86,7 @@ macro_rules! functions {
 
         impl Api {
             fn open(path: &Path) -> Option<Self> {
-                let _frozen = FrozenBreak::new();
+                let _frozen = freeze_break();
                 // SAFETY: the signatures are the standard's, and the library stays loaded. Open MPI's plug-ins need its
                 // symbols to be global.
                 unsafe {

@@ -2,29 +2,12 @@
 
 use std::collections::HashSet;
 
-/// While it lives the program break cannot move, and `malloc` maps what it needs.
-///
-/// As UCX loads, it tests its memory hooks by moving the break up a page and down again, and does not check the first
-/// move. V8 maps its code right behind the heap, so at times only the second succeeds, and frees a live page.
-pub struct FrozenBreak(libc::rlimit);
+use shardline_system::FrozenBreak;
 
-impl FrozenBreak {
-    pub fn new() -> Self {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-        // SAFETY: both get a valid struct. Linux applies a soft limit of exactly zero to the break alone.
-        unsafe {
-            libc::getrlimit(libc::RLIMIT_DATA, &mut limit);
-            libc::setrlimit(libc::RLIMIT_DATA, &libc::rlimit { rlim_cur: 0, ..limit });
-        }
-        Self(limit)
-    }
-}
-
-impl Drop for FrozenBreak {
-    fn drop(&mut self) {
-        // SAFETY: as above.
-        unsafe { libc::setrlimit(libc::RLIMIT_DATA, &self.0) };
-    }
+/// As UCX loads, it tests its memory hooks by moving the program break up a page and down again, and does not check the
+/// first move. V8 maps its code right behind the heap, so at times only the second succeeds, and frees a live page.
+pub fn freeze_break() -> impl Sized {
+    FrozenBreak::begin()
 }
 
 /// While the result lives, the next megabytes that `malloc` hands out are followed by a readable page.

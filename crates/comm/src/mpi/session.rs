@@ -12,7 +12,7 @@ use shardline_core::{Result, ensure};
 use shardline_cuda::call;
 
 use super::api::{Api, Handle};
-use super::heap::{FrozenBreak, hold_heap_ends};
+use super::heap::{freeze_break, hold_heap_ends};
 use crate::Control;
 use crate::control::Patience;
 use crate::queue::spawn;
@@ -45,7 +45,7 @@ impl Session {
             let (api, mut level, mut place) = (Api::find(launcher)?, 0, [0; 2]);
             let (world, wanted) = (api.constants.world, api.constants.thread_serialized);
             // Open MPI loads its plug-ins only now.
-            let _frozen = FrozenBreak::new();
+            let _frozen = freeze_break();
             let _held = api.version().starts_with("MPICH").then(hold_heap_ends);
             // SAFETY: MPI is initialized once, and each call writes one integer.
             unsafe {

@@ -4,8 +4,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use super::system;
-
 /// Wakes a rank's threads. A thread takes a ticket, looks for work, and waits with the ticket if it found none.
 #[repr(C, align(64))]
 pub struct Bell {
@@ -21,7 +19,7 @@ impl Bell {
     pub fn ring(&self) {
         self.rings.fetch_add(1, SeqCst);
         if self.sleepers.load(SeqCst) > 0 {
-            system::wake_all(&self.rings);
+            shardline_system::wake_all(&self.rings);
         }
     }
 
@@ -34,7 +32,7 @@ impl Bell {
             std::hint::spin_loop();
         }
         self.sleepers.fetch_add(1, SeqCst);
-        system::sleep_on(&self.rings, ticket);
+        shardline_system::sleep_on(&self.rings, ticket);
         self.sleepers.fetch_sub(1, SeqCst);
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use shardline_core::{Error, Result, ensure, error};
+use shardline_system::{Offer, open_offered, shared_file};
 
 use super::primitives::{Bell, Board, Cursor, Ring};
 use super::system::{self, Mapping};
@@ -81,11 +82,16 @@ fn unusable(cause: io::Error) -> Error {
 
 impl Segment {
     pub fn create(ranks: usize) -> Result<Self> {
+        Self::offer(ranks).map(|(segment, _)| segment)
+    }
+
+    /// Creates a segment for processes that are not this one's children.
+    pub(crate) fn offer(ranks: usize) -> Result<(Self, Offer)> {
         let layout = Layout::new(ranks)?;
-        let file = system::nameless_file().map_err(unusable)?;
+        let (file, offer) = shared_file().map_err(unusable)?;
         file.set_len(layout.bytes as u64).map_err(unusable)?;
         file.write_all_at([MAGIC, (ranks as u64).to_le_bytes()].as_flattened(), 0).map_err(unusable)?;
-        Self::map(file, layout)
+        Ok((Self::map(file, layout)?, offer))
     }
 
     /// Maps the segment that this process inherited as `descriptor`.
@@ -93,9 +99,9 @@ impl Segment {
         Self::adopt(system::duplicate(descriptor))
     }
 
-    /// Maps the segment that another process of this user has open.
-    pub fn of_process(process: u32, descriptor: u32) -> Result<Self> {
-        Self::adopt(Ok(system::open_descriptor_of(process, descriptor).map_err(unusable)?))
+    /// Maps the segment that another process of this user offers.
+    pub(crate) fn of_process(process: u32, number: u32) -> Result<Self> {
+        Self::adopt(Ok(open_offered(process, number).map_err(unusable)?))
     }
 
     fn adopt(file: io::Result<File>) -> Result<Self> {

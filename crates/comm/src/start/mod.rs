@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 use shardline_core::{Result, ensure, error};
+use shardline_system::{Process, limit_silence};
 
 pub use self::meeting::Address;
 use self::meeting::Meeting;
@@ -54,7 +55,7 @@ struct Card {
     version: [u8; 32],
     host: u64,
     process: u32,
-    /// The descriptor of the shared memory, or the port of the control channel.
+    /// The number of the offered shared memory, or the port of the control channel.
     number: u32,
     token: connect::Token,
     /// IPv4 addresses are mapped to IPv6, and unused entries are zero.
@@ -93,12 +94,12 @@ impl Joining<'_> {
     }
 
     fn share_memory(&mut self) -> Result<Group> {
-        let created = (self.seat.rank == 0).then(|| Segment::create(self.seat.size)).transpose()?;
-        let number = created.as_ref().map_or(0, |segment| segment.descriptor() as u32);
+        let (created, offer) = (self.seat.rank == 0).then(|| Segment::offer(self.seat.size)).transpose()?.unzip();
+        let number = offer.as_ref().map_or(0, |offer| offer.number);
         let first = self.swap(Card { process: std::process::id(), number, ..Card::zeroed() })?[0];
         let segment = created.map_or_else(|| Segment::of_process(first.process, first.number), Ok)?;
         let world = shm::join(Arc::new(segment), self.seat.rank)?;
-        // Rank 0 must not exit before the others have opened its descriptor.
+        // Rank 0 must keep up its offer until the others have taken it.
         self.swap(Card::zeroed()).map(|_| world)
     }
 
@@ -147,7 +148,7 @@ impl Joining<'_> {
         streams.push(None);
         streams.extend(connect::accept(&listener, &token, rank, rank + 1..size, deadline)?.into_iter().map(Some));
         let silence = silence_limit()?;
-        streams.iter().flatten().for_each(|stream| connect::limit_silence(stream, silence));
+        streams.iter().flatten().for_each(|stream| limit_silence(stream, silence));
         Group::world(TcpControl::start(rank, streams)?, None, hosts.to_vec())
     }
 }
@@ -163,12 +164,12 @@ fn silence_limit() -> Result<Duration> {
 }
 
 fn launcher_program(variable: &str) -> Option<PathBuf> {
-    processes::program_of(processes::launcher(variable)?)
+    Process::that_set(variable)?.program()
 }
 
 /// Not every launcher ends the other ranks when one fails, or when it is killed itself, so each rank sees to its own end.
 fn end_with_job(seat: &Seat, control: Arc<dyn Control>) -> Result<()> {
-    if let Some(launcher) = processes::launcher(&seat.variable).filter(|_| seat.has_launcher) {
+    if let Some(launcher) = Process::that_set(&seat.variable).filter(|_| seat.has_launcher) {
         let control = control.clone();
         processes::watch(launcher, move || {
             drop(control.fail(Failure::of_rank(control.rank(), "its launcher has ended")))

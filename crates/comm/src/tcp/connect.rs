@@ -90,19 +90,6 @@ pub fn dial(address: SocketAddr, token: &Token, from: usize, to: usize, patience
     }
 }
 
-/// Has the system end a connection whose data goes unacknowledged for `limit`. A process that is only busy or stopped
-/// still acknowledges, so this tells a lost host from a slow rank.
-pub fn limit_silence(stream: &TcpStream, limit: Duration) {
-    #[cfg(target_os = "linux")]
-    {
-        let (socket, milliseconds) = (std::os::fd::AsRawFd::as_raw_fd(stream), limit.as_millis() as libc::c_uint);
-        // SAFETY: the option takes one unsigned integer.
-        unsafe {
-            libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_USER_TIMEOUT, (&raw const milliseconds).cast(), 4)
-        };
-    }
-}
-
 /// This host's addresses on the interfaces whose names start with `prefix`, apart from loopback and link-local ones.
 pub fn own_addresses(prefix: &str) -> Vec<IpAddr> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();

@@ -1,0 +1,15 @@
+//! The calls that only Linux has. Other crates keep to POSIX.
+//!
+//! `linux` and `portable` export the same items, and `linux` documents them.
+
+#[cfg(all(target_os = "linux", not(feature = "portable")))]
+#[path = "linux/mod.rs"]
+mod chosen;
+#[cfg(not(all(target_os = "linux", not(feature = "portable"))))]
+#[path = "portable.rs"]
+mod chosen;
+mod temporary;
+#[cfg(test)]
+mod tests;
+
+pub use chosen::*;
