@@ -1,6 +1,7 @@
 #!/usr/bin/env node
 import { createRequire } from 'node:module';
 import { Command, CommanderError } from 'commander';
+import { AddonError } from '../native/errors.js';
 import { explainingErrors, unknownCommand } from './usage-errors.js';
 
 /** Only the command that runs is loaded, so that the program's help needs neither the addon nor any schema. */
@@ -40,6 +41,17 @@ async function programFor(chosen: string | undefined): Promise<Command> {
   return program;
 }
 
+/** Reporting an error needs the addon too, so its absence is the one error that is printed here. */
+async function report(error: unknown): Promise<number> {
+  try {
+    return await (await import('./exit-status.js')).exitStatusOf(error);
+  } catch (failure) {
+    if (!(failure instanceof AddonError)) throw failure;
+    console.error(`error: ${failure.message}`);
+    return 1;
+  }
+}
+
 // A reader such as `head` may close the pipe; that is not a failure.
 process.stdout.on('error', (error: NodeJS.ErrnoException) => {
   if (error.code !== 'EPIPE') throw error;
@@ -55,5 +67,5 @@ try {
   await (await programFor(first === 'help' || first === '--' ? second : first)).parseAsync();
 } catch (error) {
   const hasHelped = error instanceof CommanderError && error.exitCode === 0;
-  process.exitCode = hasHelped ? 0 : await (await import('./exit-status.js')).exitStatusOf(error);
+  process.exitCode = hasHelped ? 0 : await report(error);
 }

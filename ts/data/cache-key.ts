@@ -5,13 +5,14 @@ import { endianness } from 'node:os';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { TOKENIZER_FILES } from '../models/tokenizer.js';
+import { ADDON_PATH } from '../native/index.js';
 import { isFile, isFolder, withIoErrors } from '../records/files.js';
 import { unreadable } from './decode.js';
 import type { WorkerSetup } from './encoder-pool.js';
 
 /** More data than this is known by its files' stamps, as reading it would delay every start. */
 const HASHED_BYTES = 1 << 24;
-const LIBRARIES = ['#binding', '@huggingface/jinja', 'csv-parse', 'hyparquet', 'hyparquet-compressors'];
+const LIBRARIES = ['@huggingface/jinja', 'csv-parse', 'hyparquet', 'hyparquet-compressors'];
 
 const hashOf = (content: string | Buffer): string => createHash('sha256').update(content).digest('hex');
 
@@ -34,7 +35,7 @@ function contentsOf(path: string): unknown {
 function codeVersion(): unknown {
   const pathOf = (specifier: string) => fileURLToPath(import.meta.resolve(specifier));
   const own = ['./', '../models/tokenizer.js'].map(pathOf).map(contentsOf);
-  return [own, LIBRARIES.map(pathOf).map(stampOf), process.versions.unicode, endianness()];
+  return [own, [ADDON_PATH, ...LIBRARIES.map(pathOf)].map(stampOf), process.versions.unicode, endianness()];
 }
 
 function dataVersion(files: readonly string[]): unknown {

@@ -37,6 +37,13 @@ export class ShardlineError extends Error {
   }
 }
 
+/** The binary is missing or does not load, so nothing else in the package can be imported. */
+export class AddonError extends ShardlineError {
+  constructor(message: string, options?: ErrorOptions) {
+    super('unsupported', message, options);
+  }
+}
+
 export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }

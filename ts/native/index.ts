@@ -1,8 +1,9 @@
-import { createRequire } from 'node:module';
 import type * as Binding from '#binding';
+import { loadAddon } from './addon.js';
 import { ERROR_CODES, messageOf, ShardlineError } from './errors.js';
 
 export type * from '#binding';
+export { ADDON_PATH } from './addon.js';
 export { type ErrorCode, messageOf, ShardlineError } from './errors.js';
 
 type NativeFunction = (...args: unknown[]) => unknown;
@@ -24,8 +25,7 @@ function withTypedErrors(name: string, call: NativeFunction): NativeFunction {
 }
 
 function load(): typeof Binding {
-  const addon = createRequire(import.meta.url)('#binding') as Record<string, unknown>;
-  const wrapped = Object.entries(addon).map(([name, value]) => [
+  const wrapped = Object.entries(loadAddon()).map(([name, value]) => [
     name,
     typeof value === 'function' ? withTypedErrors(name, value as NativeFunction) : value,
   ]);
