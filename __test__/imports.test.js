@@ -19,7 +19,7 @@ function check(t, files) {
 test('imports from the same folder, earlier ones and packages pass', (t) => {
   const result = check(t, {
     'index.ts': "export * from './cli/main.js';",
-    'native/index.ts': "import type * as Binding from '#binding';",
+    'native/index.ts': "import type * as Binding from '../../native/binding.cjs';",
     'nn/deep/layer.ts': "import '../module.js';\nimport { Tensor } from '../../tensor/index.js';\nimport 'zod';",
   });
   t.like(result, { status: 0, stderr: '' });
@@ -34,7 +34,7 @@ test('every form of a wrong import fails, and its file is named', (t) => {
     'nn/dynamic.ts': "await import('../trainer/jobs.js');",
     'nn/public.ts': "import { train } from '../index.js';",
     'nn/self.ts': "import { train } from 'shardline';",
-    'nn/addon.ts': "import type { Handle } from '#binding';",
+    'nn/addon.ts': "import type { Handle } from '../../native/binding.cjs';",
     'utilities/stray.ts': '',
   };
   const { status, stderr } = check(t, wrong);

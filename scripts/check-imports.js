@@ -18,7 +18,7 @@ function* problemsIn(path) {
   for (const [, target] of readFileSync(path, 'utf8').matchAll(/(?:from|import)\s*\(?\s*'([^']+)'/g)) {
     if (target.startsWith('.') && levelOf(join(dirname(path), target)) > level) yield `imports ${target} from below`;
     if (target === 'shardline') yield 'imports the whole package';
-    if (target === '#binding' && level !== 0) yield 'only native/ may load the addon';
+    if (target.endsWith('/binding.cjs') && level !== 0) yield 'only native/ may load the addon';
   }
 }
 

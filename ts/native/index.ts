@@ -1,8 +1,10 @@
-import type * as Binding from '#binding';
+// The reference brings Node's types, and `Disposable` with them, to a project that does not list them.
+/// <reference types="node" preserve="true" />
+import type * as Binding from '../../native/binding.cjs';
 import { loadAddon } from './addon.js';
 import { ERROR_CODES, messageOf, ShardlineError } from './errors.js';
 
-export type * from '#binding';
+export type * from '../../native/binding.cjs';
 export { ADDON_PATH } from './addon.js';
 export { type ErrorCode, messageOf, ShardlineError } from './errors.js';
 
