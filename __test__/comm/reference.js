@@ -35,11 +35,11 @@ const OPS = { sum: (a, b) => a + b, max: Math.max, min: Math.min };
 const DIVISOR = defaultDevice() === 'cuda' ? 4096 : 3001;
 
 /** Floats fill all their bits, so a sum in another order or precision comes out differently. */
-function values(seed, member, length, dtype) {
+function values(seed, member, length, dtype, ordered = false) {
   const next = seeded(seed * 131 + member);
   const draw = () => (next(2_000_000) + 1000) * (next(2) ? 1 : -1);
   if (dtype === 'bool') return range(length).map(() => next(2));
-  return range(length).map(() => (dtype.startsWith('i') ? draw() : STORE[dtype](draw() / DIVISOR)));
+  return range(length).map(() => (dtype.startsWith('i') ? draw() : STORE[dtype](draw() / (ordered ? 3001 : DIVISOR))));
 }
 
 function folded(lists, dtype, op = 'sum') {
@@ -133,14 +133,14 @@ export const STARTED = {
   startReduce(group, { seed, rows, width }) {
     const next = seeded(seed);
     const parts = [rows * width, 1, width, rows].map((length, index) => {
-      const [dtype, accumulate] = [next(2) ? 'f32' : 'f64', next(2) === 1];
+      const [dtype, accumulate, ordered] = [next(2) ? 'f32' : 'f64', next(2) === 1, next(2) === 1];
       const all = range(group.size).map((member) =>
-        next(3) ? values(seed + index, member, length, 'f32') : undefined,
+        next(3) ? values(seed + index, member, length, 'f32', ordered) : undefined,
       );
-      const before = accumulate ? values(seed, -1, length, dtype) : Array(length).fill(0);
+      const before = accumulate ? values(seed, -1, length, dtype, ordered) : Array(length).fill(0);
       const expected = slotOf(folded([before, ...all.filter(Boolean)], dtype), group, 0);
       const shard = upload(slotOf(accumulate ? before : before.fill(Number.NaN), group, Number.NaN), dtype).keep();
-      return { full: all[group.rank] && upload(all[group.rank], 'f32'), length, shard, accumulate, expected };
+      return { full: all[group.rank] && upload(all[group.rank], 'f32'), length, shard, accumulate, ordered, expected };
     });
     const work = group.startReduce('parts', parts).keep();
     return () => {

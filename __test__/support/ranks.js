@@ -13,11 +13,11 @@ const TIMEOUT_SECONDS = 120;
 /** SHARDLINE_TEST_LAUNCHER runs the same tests under an MPI of `MPIS`, or with each rank as a host of its own. */
 const LAUNCHER = process.env.SHARDLINE_TEST_LAUNCHER;
 
-async function startRanks(count, folder) {
+async function startRanks(count, folder, launcher) {
   const command = [process.execPath, fileURLToPath(import.meta.url), folder];
-  if (!LAUNCHER) return await launch({ ranks: count, script: import.meta.url, args: [folder] });
+  if (!launcher) return await launch({ ranks: count, script: import.meta.url, args: [folder] });
   const started =
-    LAUNCHER === 'hosts' ? await byVariables(count, command, onOwnHost) : [underMpirun(LAUNCHER, count, command)];
+    launcher === 'hosts' ? await byVariables(count, command, onOwnHost) : [underMpirun(launcher, count, command)];
   const ends = await Promise.all(started.map(({ ended }) => ended));
   return { failure: { rank: '?', message: ends.map(({ stderr }) => stderr).join('') } };
 }
@@ -29,11 +29,11 @@ async function startRanks(count, folder) {
  *
  * The module may be the test file itself: on the ranks, its calls of ava's `test` do nothing.
  */
-export async function runRanks(count, moduleUrl, exportName, args) {
+export async function runRanks(count, moduleUrl, exportName, args, launcher = LAUNCHER) {
   const folder = mkdtempSync(join(tmpdir(), 'shardline-ranks-'));
   try {
-    writeFileSync(join(folder, 'call.json'), JSON.stringify({ moduleUrl, exportName, args }));
-    const { failure } = await startRanks(count, folder);
+    writeFileSync(join(folder, 'call.json'), JSON.stringify({ moduleUrl, exportName, args, launcher }));
+    const { failure } = await startRanks(count, folder, launcher);
     return Array.from({ length: count }, (_, rank) => {
       try {
         return JSON.parse(readFileSync(join(folder, `${rank}.json`), 'utf8')).result;
@@ -55,8 +55,8 @@ function replaceAva() {
 }
 
 async function runThisRank(folder) {
-  const { moduleUrl, exportName, args } = JSON.parse(readFileSync(join(folder, 'call.json'), 'utf8'));
-  const group = world({ timeoutSeconds: TIMEOUT_SECONDS, transport: LAUNCHER in MPIS ? 'mpi' : 'auto' });
+  const { moduleUrl, exportName, args, launcher } = JSON.parse(readFileSync(join(folder, 'call.json'), 'utf8'));
+  const group = world({ timeoutSeconds: TIMEOUT_SECONDS, transport: launcher in MPIS ? 'mpi' : 'auto' });
   const save = (result) => writeFileSync(join(folder, `${group.rank}.json`), JSON.stringify({ result }));
   if (String(moduleUrl).endsWith('.test.js')) replaceAva();
   try {

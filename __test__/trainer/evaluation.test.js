@@ -118,7 +118,7 @@ test('a split has each example once, in order, and neither side is empty', (t) =
 test('neither a split nor the waves of an evaluation list all examples', (t) => {
   const { training } = splitExamples(numbered(2e9), 0.3, 0);
   t.true(training.get(training.length - 1) >= 2e9 - 2);
-  t.like(wavesOfAll(training, 2, 20).next().value, [
+  t.like(wavesOfAll(training, 2, { microBatchTokens: 20 }).next().value, [
     [{ index: 0 }, { index: 1 }],
     [{ index: 2 }, { index: 3 }],
   ]);

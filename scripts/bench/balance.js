@@ -15,7 +15,7 @@ const { examples } = await loadExamples(process.argv.slice(2), {
 function balance(batches, ranks) {
   let [used, room] = [0, 0];
   for (let step = 0; step < batches.stepsIn(1); step++) {
-    for (const wave of dealWaves(batches.batch(step), examples, ranks, MICRO_BATCH_TOKENS)) {
+    for (const wave of dealWaves(batches.batch(step), examples, ranks, { microBatchTokens: MICRO_BATCH_TOKENS })) {
       used += tokensIn(wave.flat(), examples);
       room += ranks * Math.max(...wave.map((items) => tokensIn(items, examples)));
     }

@@ -17,6 +17,7 @@ export const GPU_SUITES = {
     'trainer/{evaluation,resume}',
     'cuda/{nccl,nccl-alone,training}',
   ]),
+  'the same bits on any ranks': suite(['{distributed,trainer}/reproducible']),
 };
 
 /** Hopper has kernels of its own, which the simulator's usual card does not reach. */

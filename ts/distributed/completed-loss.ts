@@ -8,10 +8,10 @@ export type Denominator = number | bigint | Tensor;
 export interface LossStatistics {
   /** The local sum, tied to the completed graph. */
   sum: Tensor;
-  /** f64 sums over the statistics group: the loss, the weight, the valid terms, and then the reported values. */
-  totals: Tensor;
+  /** An f64 row for each rank of the statistics group: its loss, weight, valid terms, and then reported values. */
+  byRank: Tensor;
   reported: readonly string[];
-  /** Known on the host for a counted loss. A weighted loss has its count in `totals`. */
+  /** Known on the host for a counted loss. A weighted loss has its count in `byRank`. */
   count: bigint | undefined;
   rounds: number;
   anchors: number;
@@ -43,18 +43,18 @@ export class CompletedLoss extends Owned {
   readonly anchors: number;
   /** Whether it came from `completeTerms`, and so is normalized by weight and not by count. */
   readonly weighted: boolean;
-  readonly #totals: Tensor;
+  readonly #byRank: Tensor;
   readonly #reported: readonly string[];
   readonly #count: bigint | undefined;
 
   /** @internal */
-  constructor({ sum, totals, reported, count, rounds, anchors }: LossStatistics) {
+  constructor({ sum, byRank, reported, count, rounds, anchors }: LossStatistics) {
     super();
     this.sum = sum.keep();
     this.rounds = rounds;
     this.anchors = anchors;
     this.weighted = count === undefined;
-    this.#totals = totals.keep();
+    this.#byRank = byRank.keep();
     this.#reported = reported;
     this.#count = count;
   }
@@ -84,11 +84,17 @@ export class CompletedLoss extends Owned {
 
   /** The sum over all ranks of the loss, or of a value that was reported with it. It has no gradient. */
   globalSum(reported?: string): Tensor {
-    const index = reported === undefined ? LOSS : FIRST_REPORTED + this.#reported.indexOf(reported);
-    if (reported !== undefined && index < FIRST_REPORTED) {
-      throw new ShardlineError('statistics', `nothing called "${reported}" was reported with this loss`);
-    }
-    return scope(() => ops.cast(this.#total(index), this.sum.dtype));
+    return scope(() => ops.cast(this.#total(this.#indexOf(reported)), this.sum.dtype));
+  }
+
+  /** Each rank's part of `globalSum`, in f64. Added up in order from wave to wave, they give the same bits on any ranks. */
+  rankSums(reported?: string): Tensor {
+    return scope(() => this.#column(this.#indexOf(reported)));
+  }
+
+  /** @internal The terms of `weight`. */
+  weightTerms(): number[] {
+    return this.weighted ? scope(() => this.#column(WEIGHT).toArray()) : [this.weight];
   }
 
   /** `globalSum` over the global denominator: the figure to log. */
@@ -96,8 +102,18 @@ export class CompletedLoss extends Owned {
     return scope(() => divide(this.globalSum(reported), this.#denominator()));
   }
 
+  #indexOf(reported: string | undefined): number {
+    if (reported === undefined) return LOSS;
+    if (this.#reported.includes(reported)) return FIRST_REPORTED + this.#reported.indexOf(reported);
+    throw new ShardlineError('statistics', `nothing called "${reported}" was reported with this loss`);
+  }
+
+  #column(index: number): Tensor {
+    return ops.slice(this.#byRank, 1, index, index + 1).reshape([-1]);
+  }
+
   #total(index: number): Tensor {
-    return this.#totals.view(index, []);
+    return ops.sum(this.#column(index));
   }
 
   #denominator(): Denominator {
@@ -106,6 +122,6 @@ export class CompletedLoss extends Owned {
 
   protected override release(): void {
     this.sum.dispose();
-    this.#totals.dispose();
+    this.#byRank.dispose();
   }
 }

@@ -3,12 +3,19 @@ import type { Dispatcher, ExpertRows } from '../nn/experts.js';
 import type { Tensor } from '../tensor/index.js';
 import { regroupRows } from '../tensor/ops/layers.js';
 import { onlyOnce } from '../tensor/recompute.js';
+import { addInOrder } from './counts.js';
 import { exchangeJson } from './exchange-json.js';
 import type { Group } from './group.js';
 import { ownedExperts } from './mesh.js';
 import type { ScopedGroup } from './scoped-group.js';
 
-const sum = (counts: readonly number[]): number => counts.reduce((total, count) => total + count, 0);
+export type Compute = (local: ExpertRows) => Tensor;
+
+/** Rows in the order of the ranks that sent them, and then of this rank's experts. */
+export interface ArrivedRows extends Omit<ExpertRows, 'counts'> {
+  /** For each sender, the rows of each expert. */
+  readonly bySource: readonly (readonly number[])[];
+}
 
 /** Sends rows to the ranks that own their experts, and brings the results back in the order that they left in. */
 export class AllToAllDispatcher implements Dispatcher {
@@ -20,8 +27,8 @@ export class AllToAllDispatcher implements Dispatcher {
     readonly currentScope: () => ScopedGroup,
   ) {}
 
-  dispatch({ rows, counts, keys }: ExpertRows, compute: (local: ExpertRows) => Tensor): Tensor {
-    const { group } = this;
+  dispatch(sorted: ExpertRows, compute: Compute): Tensor {
+    const [{ group }, { counts }] = [this, sorted];
     const { scoped, allCounts } = onlyOnce(() => ({
       scoped: this.currentScope(),
       allCounts: exchangeJson(group, `the row counts of ${this.name}`, counts),
@@ -34,16 +41,23 @@ export class AllToAllDispatcher implements Dispatcher {
       return perExpert.slice(first, first + count);
     };
     const bySource = allCounts.map((theirs) => ownedBy(group.rank, theirs));
-    const byExpert = ownedBy(group.rank, counts).map((_, expert) => bySource.map((source) => source[expert] ?? 0));
-    const sent = group.ranks.map((_, rank) => sum(ownedBy(rank, counts)));
-    const received = bySource.map(sum);
+    const sent = group.ranks.map((_, rank) => addInOrder(ownedBy(rank, counts)));
+    const received = bySource.map(addInOrder);
 
-    const bring = (x: Tensor): Tensor => regroupRows(scoped.allToAll(x, sent, received), bySource);
+    const bring = (x: Tensor): Tensor => scoped.allToAll(x, sent, received);
+    const { rows, keys } = sorted;
+    const arrived = { rows: bring(rows), keys: keys && { ...keys, rows: bring(keys.rows) }, bySource };
+    return scoped.allToAll(this.run(arrived, compute), received, sent);
+  }
+
+  /** Returns the results in the order of `rows`. */
+  protected run({ rows, keys, bySource }: ArrivedRows, compute: Compute): Tensor {
+    const byExpert = (bySource[0] ?? []).map((_, expert) => bySource.map((source) => source[expert] ?? 0));
     const results = compute({
-      rows: bring(rows),
-      counts: byExpert.map(sum),
-      keys: keys && { ...keys, rows: bring(keys.rows) },
+      rows: regroupRows(rows, bySource),
+      counts: byExpert.map(addInOrder),
+      keys: keys && { ...keys, rows: regroupRows(keys.rows, bySource) },
     });
-    return scoped.allToAll(regroupRows(results, byExpert), received, sent);
+    return regroupRows(results, byExpert);
   }
 }

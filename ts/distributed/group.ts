@@ -18,6 +18,8 @@ export interface ReducePart {
   readonly shard: Tensor;
   /** Whether to compute `((shard + g0) + g1) + ...` rather than `(g0 + g1) + ...`. */
   readonly accumulate: boolean;
+  /** Whether NCCL too adds in that order. It then only moves the terms, and needs room for them. */
+  readonly ordered?: boolean;
 }
 
 /**
@@ -164,8 +166,8 @@ export class Group {
 
   /** Starts one reduce-scatter of all parts, without waiting for peers. Leave the tensors alone until it ends. */
   startReduce(label: string, parts: readonly ReducePart[]): Work<void> {
-    const handles = parts.map(({ full, length, shard, accumulate }) => {
-      return { full: full?.handle, length, shard: shard.handle, accumulate };
+    const handles = parts.map(({ full, length, shard, accumulate, ordered = false }) => {
+      return { full: full?.handle, length, shard: shard.handle, accumulate, ordered };
     });
     return new Work(native.startReduce(this.handle, label, handles), () => {});
   }

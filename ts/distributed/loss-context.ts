@@ -179,18 +179,18 @@ export class LossContext extends Owned {
 
     const globalCount = this.statistics.ranks.reduce((total, rank) => total + BigInt(facts.get(rank)?.count ?? 0), 0n);
     if (globalCount > MAX_COUNT) throw statisticsError(`the global count ${globalCount} does not fit in 64 bits`);
-    const totals = noGrad(() => {
+    const byRank = noGrad(() => {
       const parts = [sum, ...weightAndValid, ...reports.map(([, value]) => value)];
       const local = ops.concat(
         parts.map((part) => ops.cast(part, 'f64').reshape([1])),
         0,
       );
-      return this.statistics.allReduce(local, 'sum', 'the sums of a loss');
+      return this.statistics.allGather(local.reshape([1, -1]), 'the sums of a loss');
     });
     const completed = this.#tie(sum, nodes);
     return new CompletedLoss({
       sum: completed,
-      totals,
+      byRank,
       reported,
       count: count === undefined ? count : globalCount,
       rounds,

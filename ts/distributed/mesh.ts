@@ -17,6 +17,8 @@ export interface MeshGroups {
   readonly expertShards: Group;
   /** These ranks see the same data, and divide only the tensor-parallel layers. */
   readonly tensor?: Group;
+  /** As in `MeshOptions`. Each group of expert shards must then be consecutive in `data`. */
+  readonly reproducible?: boolean;
 }
 
 export interface MeshOptions {
@@ -24,6 +26,11 @@ export interface MeshOptions {
   tensorParallel?: number;
   /** How many whole copies of the model there are. With `'hosts'`, each host shards a copy of its own. */
   replicas?: number | 'hosts';
+  /**
+   * A window's gradients have the same bits on any ranks, if each wave gives the next microbatches to the ranks of
+   * `data` in order. It allows neither replicas nor tensor parallelism.
+   */
+  reproducible?: boolean;
 }
 
 function countOfHosts({ hosts, hostCount, size }: Group): number {
@@ -36,7 +43,10 @@ function countOfHosts({ hosts, hostCount, size }: Group): number {
   );
 }
 
-/** Lays ranks out as replicas × expert shards × experts × tensor, with neighbouring ranks in the last. */
+/**
+ * Lays ranks out as replicas × expert shards × experts × tensor, with neighbouring ranks in the last. A reproducible
+ * mesh has experts × expert shards.
+ */
 export class Mesh implements MeshGroups {
   readonly data: Group;
   readonly shards: Group;
@@ -44,10 +54,11 @@ export class Mesh implements MeshGroups {
   readonly expert: Group;
   readonly expertShards: Group;
   readonly tensor: Group;
+  readonly reproducible: boolean;
 
   constructor(
     readonly world: Group,
-    { expertParallel = 1, tensorParallel = 1, replicas: wanted = 1 }: MeshOptions = {},
+    { expertParallel = 1, tensorParallel = 1, replicas: wanted = 1, reproducible = false }: MeshOptions = {},
   ) {
     const replicas = wanted === 'hosts' ? countOfHosts(world) : wanted;
     const whole = [replicas, expertParallel, tensorParallel].every((degree) => Number.isInteger(degree) && degree >= 1);
@@ -57,9 +68,10 @@ export class Mesh implements MeshGroups {
     }
     const ranksOfReplica = world.size / replicas;
     const replica = (rank: number): number => Math.floor(rank / ranksOfReplica);
-    const expertShard = (rank: number): number =>
-      Math.floor((rank % ranksOfReplica) / (expertParallel * tensorParallel));
-    const expert = (rank: number): number => Math.floor(rank / tensorParallel) % expertParallel;
+    const shardCount = ranksOfReplica / (expertParallel * tensorParallel);
+    const [expertStride, shardStride] = reproducible ? [shardCount, 1] : [1, expertParallel];
+    const expertShard = (rank: number): number => Math.floor(rank / (tensorParallel * shardStride)) % shardCount;
+    const expert = (rank: number): number => Math.floor(rank / (tensorParallel * expertStride)) % expertParallel;
     const tensor = (rank: number): number => rank % tensorParallel;
     const sharing = (...coordinates: ((rank: number) => number)[]): Group =>
       world.subgroup([...world.ranks.keys()].filter((rank) => coordinates.every((at) => at(rank) === at(world.rank))));
@@ -69,6 +81,8 @@ export class Mesh implements MeshGroups {
     this.expert = sharing(replica, expertShard, tensor);
     this.expertShards = sharing(replica, expert, tensor);
     this.tensor = sharing(replica, expertShard, expert);
+    this.reproducible = reproducible;
+    checkReproducible(this);
   }
 
   /** A context for one loss. Tensor-parallel layers need a `LossContext` with a slot for `tensor` as well. */
@@ -76,6 +90,29 @@ export class Mesh implements MeshGroups {
     const { data, shards, expert, expertShards, world } = this;
     return new HybridContext({ data: shards, expert, expertShards, coordinator: world, statistics: data });
   }
+}
+
+/** Refuses groups whose sums would not go through the microbatches in order. */
+export function checkReproducible(groups: MeshGroups): void {
+  const { reproducible, data, shards = data, replicas, tensor, expert, expertShards } = groups;
+  if (!reproducible) return;
+  const refuse = (problem: string): ShardlineError =>
+    new ShardlineError('unsupported', `a reproducible mesh ${problem}`);
+  if (tensor && tensor.size > 1)
+    throw refuse('cannot be tensor-parallel, since that splits the sum within a product; use a degree of 1');
+  if ((replicas && replicas.size > 1) || String(shards.ranks) !== String(data.ranks))
+    throw refuse(
+      'cannot have replicas, since each adds up its own microbatches first; shard over all of its data group',
+    );
+  const at = (source: number, shard: number): number | undefined => data.ranks[source * expertShards.size + shard];
+  const isGrid =
+    expert.ranks.every((rank, source) => rank === at(source, expertShards.rank)) &&
+    expertShards.ranks.every((rank, shard) => rank === at(expert.rank, shard));
+  if (isGrid) return;
+  const found = `the expert shards [${expertShards.ranks}] and the expert group [${expert.ranks}]`;
+  throw refuse(
+    `needs expert shards that are consecutive in the data group [${data.ranks}], and an expert group that strides over it, but has ${found}`,
+  );
 }
 
 /** The experts that one of `ranks` ranks owns: contiguous, as even as can be, and possibly none. */

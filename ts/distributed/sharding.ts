@@ -9,8 +9,10 @@ import { AllToAllDispatcher } from './expert-dispatch.js';
 import { abandonOnError, inStage } from './failure.js';
 import type { Group } from './group.js';
 import type { LossContext } from './loss-context.js';
-import { type MeshGroups, ownedExperts } from './mesh.js';
+import { checkReproducible, type MeshGroups, ownedExperts } from './mesh.js';
+import { OrderedDispatcher } from './ordered-dispatch.js';
 import { leaveToFirstReplica, outsideWindows, setReplicas, sumOverReplicas } from './replicas.js';
+import type { ScopedGroup } from './scoped-group.js';
 import { UnitGathers, type UnitPart } from './unit-gathers.js';
 
 export interface ShardOptions {
@@ -108,12 +110,14 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
   readonly #outer: readonly Lane[];
   readonly #inner: readonly Lane[];
   #pass: Pass | undefined;
+  readonly #recordedIn = new WeakSet<LossContext>();
 
   constructor(
     readonly model: M,
     readonly mesh: MeshGroups,
     options: ShardOptions = {},
   ) {
+    checkReproducible(mesh);
     assignPaths(model);
     this.#units = [...(options.units ?? [])];
     checkUnits(model, this.#units);
@@ -141,6 +145,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     return abandonOnError(context.coordinator, () => {
       context.requireOpen();
       if (this.#pass) throw new ShardlineError('state', "a sharded model's forward() cannot be called inside itself");
+      if (this.mesh.reproducible && isRecording()) this.#requireFirstPass(context);
       this.#pass = new Pass(context, this.#units);
       try {
         // The backward pass meets these two in reverse.
@@ -165,20 +170,32 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     this.dispose();
   }
 
+  /** Each pass has reductions of its own, which would interleave the microbatches of a wave. */
+  #requireFirstPass(context: LossContext): void {
+    if (this.#recordedIn.has(context)) {
+      const fix = 'put all of a microbatch into one forward(), or run the others under noGrad';
+      throw new ShardlineError(
+        'unsupported',
+        `a reproducible mesh allows one forward() with gradients for each loss; ${fix}`,
+      );
+    }
+    this.#recordedIn.add(context);
+  }
+
   #forReplicas(context: LossContext, change: typeof sumOverReplicas): void {
     if (!isRecording() || (this.mesh.replicas?.size ?? 1) === 1) return;
     context.alwaysRun(outsideWindows((gradients) => change(this.parameters(), gradients)));
   }
 
   #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
-    const { data, shards = data, replicas, tensor } = this.mesh;
+    const { data, shards = data, replicas, tensor, reproducible } = this.mesh;
     const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
       if (group.size > 1 && parameter.dtype === 'f64' && parameter.trainable) {
         const fix = 'store it in f32, or freeze it';
         throw new ShardlineError('dtype', `${parameter} is f64, but gradients are reduced over ranks in f32; ${fix}`);
       }
       const counted = !replicas?.rank && (!tensor?.rank || parameter.rows !== undefined);
-      parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted });
+      parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted, reproducible });
       this.#shardGroups.set(parameter, group);
       setReplicas(parameter, replicas);
     };
@@ -186,10 +203,15 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     for (const [index, layer] of layers.entries()) {
       const { expert, expertShards } = expertGroups(layer, index);
       checkExpertGroups(layer, { data: shards, expert, expertShards });
+      const groups = { data, expert, expertShards, reproducible };
+      checkReproducible(groups);
       const rows = ownedExperts(layer.count, expert.size, expert.rank);
       for (const parameter of layer.parameters()) place(parameter, expertShards, rows);
-      if (expert.size > 1)
-        layer.dispatcher = new AllToAllDispatcher(expert, layer.path, () => this.#context().slotOf(expert));
+      if (expert.size === 1) continue;
+      const scopeOf = (group: Group): ScopedGroup => this.#context().slotOf(group);
+      layer.dispatcher = reproducible
+        ? new OrderedDispatcher(layer, groups, scopeOf)
+        : new AllToAllDispatcher(expert, layer.path, () => scopeOf(expert));
     }
     for (const parameter of this.parameters()) if (!this.#shardGroups.has(parameter)) place(parameter, shards);
   }

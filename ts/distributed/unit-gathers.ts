@@ -1,10 +1,10 @@
 import { native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
-import { type Edge, marker, type Node, type NodeCall, nextSequence, type Reach } from '../tensor/graph.js';
+import { type Edge, marker, type Node, nextSequence, type Reach } from '../tensor/graph.js';
 import { scope, Tensor } from '../tensor/index.js';
-import { sizeOf } from '../tensor/tensor.js';
+import { checkPresence, GradientReductions, reachedOutputs, reductionEdges } from './gradient-reductions.js';
 import type { Work } from './group.js';
-import { notAgreed, type ScopedGroup } from './scoped-group.js';
+import type { ScopedGroup } from './scoped-group.js';
 
 /** The parameters of one unit that are sharded over one group. */
 export interface UnitPart {
@@ -80,17 +80,18 @@ export class UnitGathers {
   readonly #gradientEdges = new Map<Parameter, Edge>();
   readonly #regatherNodes: Node[] = [];
   #onExit: (() => void) | undefined;
-  #reduction: Work<void> | undefined;
+  readonly #reductions: GradientReductions;
   #inBackward: GatheredUnit | undefined;
   /** Runs last in the backward pass, and frees all this when the graph goes. Absent if no graph is recorded. */
   readonly closer: Node | undefined;
 
   constructor(parts: readonly UnitPart[], scoped: ScopedGroup, recording: boolean) {
     this.#scoped = scoped;
+    this.#reductions = new GradientReductions(scoped.group);
     this.#units = parts.map((part) => new GatheredUnit(part, scoped));
     const finish = (): void => {
       this.#inBackward?.reshard();
-      this.#awaitReduction();
+      this.#reductions.finish();
     };
     this.closer = recording ? marker('sharded forward pass', finish, () => this.dispose()) : undefined;
   }
@@ -116,7 +117,7 @@ export class UnitGathers {
   }
 
   dispose(): void {
-    this.#reduction?.dispose();
+    this.#reductions.dispose();
     for (const node of this.#regatherNodes.splice(0)) node.release();
     for (const unit of this.#units) {
       unit.reshard();
@@ -140,20 +141,16 @@ export class UnitGathers {
     const reduction: Node = this.#scoped.record(
       {
         name: `the gather of ${unit.part.name}`,
-        inputs: trained.map(({ leaf }) => ({ edge: leaf, shape: leaf.shape })),
-        outputs: trained.map(({ leaf, localShape }) => ({ ...leaf, shape: localShape })),
-        validate: ({ edges }) => {
-          const unexpected = trained.find((_, i) => !present[i] && edges.has(reduction.outputs[i] as Edge));
-          if (unexpected) throw notAgreed(String(unexpected));
-        },
+        ...reductionEdges(trained),
+        validate: (reach) => checkPresence(reduction, trained, present, reach),
         rule: (call) => {
           unit.reshard();
-          this.#reduce(trained, present, call);
+          this.#reductions.start(trained, present, call);
           return [];
         },
       },
       {
-        flags: (reach) => [...valuesRead(reach), ...reduction.outputs.map((output) => reach.edges.has(output))],
+        flags: (reach) => [...valuesRead(reach), ...reachedOutputs(reduction, reach)],
         settle: (flags) => {
           present = flags.slice(unit.values.size);
           unit.regathered = unit.part.parameters.filter((_, i) => flags[i]);
@@ -178,29 +175,5 @@ export class UnitGathers {
     unit.prefetch('the backward pass', unit.regathered);
     next?.prefetch('the backward pass', next.regathered);
     unit.awaitGather();
-  }
-
-  /** Adds the ranks' gradients straight into this rank's gradient shards, while the next unit computes. */
-  #reduce(trained: readonly Parameter[], present: readonly boolean[], { grads, gradients }: NodeCall): void {
-    this.#awaitReduction();
-    const parts = trained.flatMap(({ leaf, localShape }, i) => {
-      if (!present[i]) return [];
-      const earlier = gradients.sums.writable(leaf);
-      return {
-        full: grads[i],
-        length: sizeOf(localShape),
-        shard: earlier ?? gradients.sums.zeroed(leaf),
-        accumulate: true,
-      };
-    });
-    // Named one by one, so that ranks that froze different parameters of one size cannot mix their gradients.
-    const names = trained.filter((_, i) => present[i]).map(({ path }) => path);
-    this.#reduction = this.#scoped.group.startReduce(`the gradients of ${names.join(', ')}`, parts).keep();
-  }
-
-  #awaitReduction(): void {
-    using reduction = this.#reduction;
-    this.#reduction = undefined;
-    reduction?.wait();
   }
 }

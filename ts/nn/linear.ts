@@ -104,7 +104,7 @@ export class GroupedLinear extends Projection<[x: Tensor, counts: readonly numbe
     const base =
       weight instanceof Nf4Weight
         ? nf4GroupedLinear(x, weight.value, weight.matrix, counts)
-        : groupedLinear(x, weight.value, counts);
+        : groupedLinear(x, weight.value, counts, { independent: weight.placement.reproducible });
     return this.lora?.call(base, x, keys, counts) ?? base;
   }
 }

@@ -51,7 +51,12 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
 
   protected forward(base: Tensor, x: Tensor, keys?: RowKeys, counts?: readonly number[]): Tensor {
     const { a, b, scale } = this;
-    return addLowRank(base, x, a.value, b.value, { scale, counts, mask: this.dropout.mask(keys) });
+    return addLowRank(base, x, a.value, b.value, {
+      scale,
+      counts,
+      independent: a.placement.reproducible,
+      mask: this.dropout.mask(keys),
+    });
   }
 
   /** @internal Adds `scale × B·A` to this rank's part of `weight`, one matrix at a time. */

@@ -45,6 +45,7 @@ export interface Placement {
   rank?: number;
   ranks?: number;
   counted?: boolean;
+  reproducible?: boolean;
 }
 
 export interface ParameterOptions {
@@ -62,6 +63,9 @@ interface Placed {
   /** The shard in `localShape`, if it holds all of it. */
   readonly whole: Tensor | undefined;
 }
+
+/** The extra pass over each gradient costs a CPU next to nothing, but would cost a GPU a noticeable share of a step. */
+export const takesWholeTerms = (device: Device, reproducible = false): boolean => reproducible || device === 'cpu';
 
 /** A model's weight. It has no values until the model is initialized or sharded. */
 export class Parameter implements Disposable {
@@ -163,7 +167,8 @@ export class Parameter implements Disposable {
   }
 
   /** @internal Gives this rank its part: from the present values if all are here, or else from the initializer. */
-  place({ seed = 0, device: choice, rows = this.rows, rank = 0, ranks = 1, counted = true }: Placement): void {
+  place(placement: Placement): void {
+    const { seed = 0, device: choice, rows = this.rows, rank = 0, ranks = 1, counted = true, reproducible } = placement;
     const device =
       typeof choice === 'function' ? choice(this) : (choice ?? this.#placed?.shard.device ?? defaultDevice());
     const rowSize = sizeOf(this.shape.slice(1));
@@ -173,8 +178,8 @@ export class Parameter implements Disposable {
     const length = Math.min(slot, sizeOf(localShape) - offset);
     const region = { start: (rows?.first ?? 0) * rowSize + offset, length, counted };
     const shard = scope(() => noGrad(() => this.#makeShard(region, slot, seed, device)));
+    this.#placement = { seed, device, rows, rank, ranks, counted, reproducible };
     this.#adopt(shard, region, localShape, ranks === 1);
-    this.#placement = { seed, device, rows, rank, ranks, counted };
   }
 
   /** @internal Takes over `shard`, of any storage type, in place of this rank's slot. */
@@ -201,7 +206,15 @@ export class Parameter implements Disposable {
 
   #adopt(shard: Tensor, region: Region, localShape: Shape, isWhole: boolean): void {
     this.dispose();
-    const leaf: Leaf = { shape: shard.shape, dtype: this.#dtype === 'f64' ? 'f64' : 'f32', device: shard.device };
+    const [{ shape, device }, { reproducible }] = [shard, this.#placement];
+    const dtype = this.#dtype === 'f64' ? 'f64' : 'f32';
+    const leaf: Leaf = {
+      shape,
+      dtype,
+      device,
+      takesWholeTerms: takesWholeTerms(device, reproducible),
+      startsFromZero: reproducible,
+    };
     const whole = isWhole ? shard.view(0, localShape).keep() : undefined;
     this.#placed = { shard: shard.keep(), region, localShape, leaf, whole };
     this.trainable = this.#trainable;

@@ -1,5 +1,5 @@
 import { CompletedLoss } from '../distributed/completed-loss.js';
-import { exactCount, MAX_COUNT } from '../distributed/counts.js';
+import { addInOrder, exactCount, MAX_COUNT } from '../distributed/counts.js';
 import { isFirstReplica, leaveToFirstReplica, sumOverReplicas } from '../distributed/replicas.js';
 import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
@@ -86,7 +86,8 @@ export class Accumulator extends Owned {
       );
     }
     const value = 'sum' in loss ? loss.sum : loss.mean;
-    const share = this.#checkShare(loss);
+    const weights = loss instanceof CompletedLoss ? loss.weightTerms() : undefined;
+    const share = this.#checkShare(weights ? { count: loss.count, weight: addInOrder(weights) } : loss);
     if (!(value instanceof Tensor) || value.size !== 1 || !value.needsGradient) {
       throw new ShardlineError(
         'argument',
@@ -96,17 +97,17 @@ export class Accumulator extends Owned {
     this.#checkLeaves([...new Reach(value.edge).edges].filter((edge) => !edge.node));
     const scale = this.lossScale * ('sum' in loss ? 1 : this.weighted ? share.weight : Number(share.count));
     // A mean of nothing is usually NaN, which a zero factor would not remove.
-    this.#change(share, (into) => scale === 0 || backward(value, { into, scale }));
+    this.#change(share.count, weights ?? [share.weight], (into) => scale === 0 || backward(value, { into, scale }));
   }
 
   /** Adds gradients that were computed elsewhere: those of a microbatch's sum, without the loss scale. */
   add(gradients: Gradients, share: Share): void {
-    const checked = this.#checkShare(share);
+    const { count, weight } = this.#checkShare(share);
     const leaves = [...gradients.sums.keys()];
     this.#checkLeaves(leaves);
     // These are the sums of all replicas already.
     const copies = new Set(this.#parameters.filter((one) => !isFirstReplica(one)).map(({ leaf }) => leaf));
-    this.#change(checked, ({ sums }) => {
+    this.#change(count, [weight], ({ sums }) => {
       for (const leaf of leaves.filter((one) => !copies.has(one))) {
         const target = sums.writable(leaf) ?? sums.zeroed(leaf);
         native.addInto(target.handle, (gradients.sums.peek(leaf) as Tensor).handle, {
@@ -164,14 +165,18 @@ export class Accumulator extends Owned {
     this.#broken = false;
   }
 
-  #change({ count, weight }: { count: bigint; weight: number }, write: (sums: Gradients) => unknown): void {
+  #change(count: bigint, weights: readonly number[], write: (sums: Gradients) => unknown): void {
     this.#sums ??= new Gradients({ precision: this.precision }).keep();
     const sums = this.#sums;
     sums.isPending = true;
     this.#broken = true;
     scope(() => void write(sums));
     this.#broken = false;
-    this.#totals = { microbatches: this.microbatches + 1, count: this.count + count, weight: this.weight + weight };
+    this.#totals = {
+      microbatches: this.microbatches + 1,
+      count: this.count + count,
+      weight: addInOrder([this.weight, ...weights]),
+    };
   }
 
   #checkShare({ count, weight = Number(count) }: Share): { count: bigint; weight: number } {

@@ -1,7 +1,7 @@
 import { native, ShardlineError } from '../native/index.js';
 import { noGrad } from './grad-mode.js';
 import { GradientSums, Gradients } from './gradients.js';
-import { type Edge, type GradientTarget, type Node, Reach } from './graph.js';
+import { type Edge, type GradientTarget, type Leaf, type Node, Reach } from './graph.js';
 import { scope } from './ownership.js';
 import { formatShape, sizeOf, Tensor } from './tensor.js';
 
@@ -20,6 +20,18 @@ function validate(node: Node, reach: Reach): void {
   node.definition.validate?.(reach);
 }
 
+/** For each node, the leaves whose terms are whole once it has run. */
+function termsEndingAt(nodesInOrder: readonly Node[]): Map<Node, Leaf[]> {
+  const lastUses = new Map<Leaf, Node>();
+  for (const node of nodesInOrder) {
+    for (const input of node.definition.inputs)
+      if (input && !input.edge.node && input.edge.takesWholeTerms) lastUses.set(input.edge, node);
+  }
+  const ending = new Map<Node, Leaf[]>();
+  for (const [leaf, node] of lastUses) ending.set(node, [...(ending.get(node) ?? []), leaf]);
+  return ending;
+}
+
 class BackwardPass {
   readonly #pending = new GradientSums<Edge>((edge) => edge.dtype);
 
@@ -28,12 +40,15 @@ class BackwardPass {
   run(loss: Tensor, root: Edge, scale: number): void {
     const reach = new Reach(root);
     const nodes = [...reach.nodes].sort((a, b) => b.sequence - a.sequence);
+    const ending = termsEndingAt(nodes);
     try {
       for (const node of nodes) validate(node, reach);
       scope(() => this.#sumsOf(root).add(root, new Tensor(native.full([], scale, root.dtype, loss.device))));
+      if (!root.node) this.#addTerm(root);
       for (const node of nodes) {
         scope(() => this.#visit(node));
         node.spend();
+        for (const leaf of ending.get(node) ?? []) this.#addTerm(leaf);
       }
     } catch (error) {
       for (const node of nodes) node.definition.onFailure?.(error);
@@ -44,7 +59,13 @@ class BackwardPass {
   }
 
   #sumsOf(edge: Edge): GradientSums<Edge> {
-    return edge.node ? this.#pending : (this.gradients.sums as GradientSums<Edge>);
+    return edge.node || edge.takesWholeTerms ? this.#pending : (this.gradients.sums as GradientSums<Edge>);
+  }
+
+  #addTerm(leaf: Leaf): void {
+    const term = this.#pending.peek(leaf);
+    if (term) this.gradients.sums.addTerm(leaf, term);
+    this.#pending.delete(leaf);
   }
 
   #visit(node: Node): void {

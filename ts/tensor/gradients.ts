@@ -50,6 +50,12 @@ export class GradientSums<Key extends Edge> {
       );
   }
 
+  /** Adds one backward pass's whole gradient. */
+  addTerm(leaf: Key & Leaf, term: Tensor): void {
+    if (leaf.startsFromZero && !this.#sums.has(leaf)) this.zeroed(leaf);
+    this.add(leaf, term);
+  }
+
   delete(edge: Key): void {
     this.#sums.get(edge)?.dispose();
     this.#sums.delete(edge);

@@ -11,6 +11,10 @@ export interface Output extends TensorSpec {
 
 export interface Leaf extends TensorSpec {
   readonly node?: undefined;
+  /** Whether a backward pass forms its gradient from zero, and adds that to the sum as one term. */
+  readonly takesWholeTerms?: boolean;
+  /** Whether the sum starts from +0, so that terms of zero from idle ranks cannot change the sign of a zero. */
+  readonly startsFromZero?: boolean;
 }
 
 export type Saved = Readonly<Record<string, Tensor | undefined>>;

@@ -26,6 +26,8 @@ const STATE = z.object({
   /** As in run.json, with absolute paths. */
   options: z.record(z.string(), z.unknown()),
   modelFolder: z.string(),
+  /** The instruction set or the model of GPU. */
+  processor: z.string().optional(),
   /** The run's length. */
   steps: count,
   /** The steps that are finished. */

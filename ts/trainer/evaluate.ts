@@ -1,5 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
 import { type Examples, pack } from '../data/index.js';
+import { addInOrder } from '../distributed/counts.js';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import type { Mesh } from '../distributed/mesh.js';
 import { excused } from '../distributed/world.js';
@@ -36,14 +37,14 @@ export async function evaluateExamples(
   const { training } = model.model;
   model.model.train(false);
   try {
-    for (const wave of wavesOfAll(examples, mesh.data.size, settings.microBatchTokens)) {
+    for (const wave of wavesOfAll(examples, mesh.data.size, settings)) {
       if (done > 0) await betweenWaves();
       scope(() =>
         noGrad(() => {
           const context = mesh.lossContext();
           const own = model.run(context, pack(wave[mesh.data.rank] ?? [], examples), scoreTargets);
           const all = context.complete(own.lossSum, own.count, { report: { correct: own.correct } });
-          sum += all.globalSum().item();
+          sum = addInOrder([sum, ...all.rankSums().toArray()]);
           correct += all.globalSum('correct').item();
           tokens += Number(all.count);
         }),

@@ -85,7 +85,7 @@ export function identityOf(settings: TrainSettings, decoder: PretrainedDecoder, 
   return { flags: resultFlags(settings, decoder), ...inputsIdentity(settings, decoder, examples) };
 }
 
-function shown(value: unknown): string {
+export function shown(value: unknown): string {
   if (value === null || value === undefined) return 'not set';
   if (typeof value === 'boolean') return value ? 'on' : 'off';
   return typeof value === 'object' && !Array.isArray(value) ? JSON.stringify(value) : String(value);

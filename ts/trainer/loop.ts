@@ -10,7 +10,7 @@ import { remainingWaves } from './waves.js';
 
 const MAX_SKIPPED_IN_A_ROW = 5;
 
-type Run = Pick<CheckpointState, 'identity' | 'options' | 'modelFolder' | 'steps'>;
+type Run = Pick<CheckpointState, 'identity' | 'options' | 'modelFolder' | 'steps' | 'processor'>;
 
 /** Takes a run from its data position to its last step. */
 export class TrainingLoop {
@@ -42,7 +42,7 @@ export class TrainingLoop {
     await this.#evaluate();
     while (runner.step < this.described.steps) {
       const { step, used } = batches.locate(this.#position);
-      const waves = remainingWaves(batches.batch(step), used, examples, mesh.data.size, settings.microBatchTokens);
+      const waves = remainingWaves(batches.batch(step), used, examples, mesh.data.size, settings);
       for (const wave of waves) {
         traced('microbatch', () => runner.runWave(wave));
         this.#position += wave.flat().length;

@@ -47,6 +47,11 @@ export const LAYOUT_OPTIONS = {
   ),
   threads: described(wholeFrom(1).optional(), 'N', 'threads per rank (default: the cores, divided among the ranks)'),
   microBatchTokens: described(wholeFrom(1).default(2048), 'N', 'the most tokens in one forward pass'),
+  reproducible: described(
+    toggle.default(false),
+    undefined,
+    'get the same bits on any ranks, threads and expert layout',
+  ),
   timeout: described(positive.default(1800), 'SECONDS', 'the longest wait for a peer'),
 };
 

@@ -11,10 +11,10 @@ import { resultName } from './adapters.js';
 import { CHECKPOINTS_FOLDER, CheckpointFolder } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState, type Identity } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
-import { differences } from './identity.js';
+import { differences, shown } from './identity.js';
 import { makeOptimizer } from './optimization.js';
 import { badOption, flagOf, type TrainSettings } from './options.js';
-import type { Placement } from './placement.js';
+import { type Placement, processorOf } from './placement.js';
 import type { RunFolder } from './run-folder.js';
 import { optionsOfRun } from './run-result.js';
 import { counted } from './session.js';
@@ -91,6 +91,22 @@ function changesSince(state: CheckpointState, request: Request): string[] {
   return all;
 }
 
+/** What will make a reproducible run's bits differ from those that it would have had. */
+function driftWarning({ options, processor }: CheckpointState, settings: TrainSettings): string | undefined {
+  if (options.reproducible !== true) return undefined;
+  const before: Record<string, unknown> = { ...options, processor };
+  const now: Record<string, unknown> = { ...settings, processor: processorOf(settings.device) };
+  const causes = ['reproducible', 'microBatchTokens', 'tf32', 'processor']
+    .filter((name) => before[name] !== now[name])
+    .map(
+      (name) =>
+        `${name === 'processor' ? 'the processor' : flagOf(name)} was ${shown(before[name])}, and is ${shown(now[name])}`,
+    );
+  return causes.length > 0
+    ? `this run was reproducible, but will round differently from here: ${causes.join('; ')}`
+    : undefined;
+}
+
 async function restoreOne(path: string, model: ShardedDecoder, request: Request): Promise<Resumed> {
   const { settings, folder, report } = request;
   let changes: string[] = [];
@@ -106,6 +122,8 @@ async function restoreOne(path: string, model: ShardedDecoder, request: Request)
     acceptChanged: settings.allowChanges ? ['optimizer', 'base'] : [],
   });
   for (const change of changes) report({ type: 'warning', message: `resuming although ${change}` });
+  const drift = driftWarning(state, settings);
+  if (drift) report({ type: 'warning', message: drift });
   return { path, state, optimizer, window };
 }
 

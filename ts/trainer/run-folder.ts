@@ -14,6 +14,7 @@ import { CHECKPOINTS_FOLDER, CheckpointFolder, RUN_FILE } from './checkpoint-fol
 import { IDENTITY, type Identity } from './checkpoint-state.js';
 import type { EvalMetrics, Reporter, StepMetrics } from './events.js';
 import { badOption, type TrainSettings } from './options.js';
+import { processorOf } from './placement.js';
 import { readIfValid } from './read-if-valid.js';
 import { History } from './reporters/history.js';
 import { isOwnLog, rewind } from './reporters/metrics-file.js';
@@ -120,7 +121,7 @@ export class RunFolder implements Disposable {
     const own = { rank: group.rank, host: hostname(), pid: process.pid, parameters: held };
     const ranks = exchangeJson(group, 'the ranks of a run', own);
     const { device, transport, expertParallel } = options;
-    this.#run = { options, device, transport, expertParallel, ranks, ...run };
+    this.#run = { options, device, processor: processorOf(device), transport, expertParallel, ranks, ...run };
     this.#describe(false);
     this.#write(CHECKPOINTS_FOLDER, () => this.checkpoints.clearLeftovers());
     const history = new History();

@@ -6,6 +6,7 @@ import type { PretrainedDecoder } from '../models/pretrained.js';
 import { native } from '../native/index.js';
 import { setTf32, setThreads } from '../tensor/index.js';
 import { applyAdapterSettings } from './adapters.js';
+import { checkSameProcessors } from './agreement.js';
 import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
 
@@ -18,12 +19,17 @@ export interface RankTask<Settings> {
   readonly report: Reporter;
 }
 
-export const counted = (count: number, noun: string): string =>
-  `${count.toLocaleString('en-US')} ${noun}${count === 1 ? '' : 's'}`;
+export const counted = (count: number, noun: string, plural = `${noun}s`): string =>
+  `${count.toLocaleString('en-US')} ${count === 1 ? noun : plural}`;
 
-export function checkRanks({ ranks, expertParallel, replicas }: EvalSettings, running: number): void {
+export function checkRanks({ ranks, expertParallel, replicas, reproducible }: EvalSettings, running: number): void {
   if (ranks !== undefined && ranks !== running) {
     throw badOption(`--ranks is ${ranks}, but the job was started with ${counted(running, 'rank')}; leave it out`);
+  }
+  if (reproducible && replicas !== 1) {
+    throw badOption(
+      '--reproducible cannot go with --replicas, as each adds up its own microbatches first; leave one out',
+    );
   }
   if (running % expertParallel !== 0) {
     throw badOption(`--expert-parallel ${expertParallel} must divide the number of ranks, which is ${running}`);
@@ -39,11 +45,13 @@ export function makeMesh(settings: EvalSettings, group: Group): Mesh {
   checkRanks(settings, group.size);
   if (settings.threads !== undefined) setThreads(settings.threads);
   if (settings.device === 'cuda') setTf32(settings.tf32);
-  return new Mesh(group, { expertParallel: settings.expertParallel, replicas: settings.replicas });
+  const { expertParallel, replicas, reproducible } = settings;
+  if (reproducible) checkSameProcessors(group, settings);
+  return new Mesh(group, { expertParallel, replicas, reproducible });
 }
 
 export function describeLayout(
-  { world, expert, replicas }: Mesh,
+  { world, expert, replicas, reproducible }: Mesh,
   { device, transport, precision }: EvalSettings,
 ): string {
   const { simd, threads } = native.cpuSettings();
@@ -62,6 +70,7 @@ export function describeLayout(
   if (replicas.size > 1) parts.push(counted(replicas.size, 'replica'));
   if (world.size > 1) parts.push(`over ${transport}`);
   if (expert.size > 1) parts.push(`expert-parallel ${expert.size}`);
+  if (reproducible) parts.push('reproducible');
   return parts.join(', ');
 }
 

@@ -1,11 +1,12 @@
 import { type BatchItem, type Examples, pack } from '../data/index.js';
+import { addInOrder } from '../distributed/counts.js';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import type { Mesh } from '../distributed/mesh.js';
 import { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer, Schedule } from '../optim/index.js';
 import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
 import { memoryUse, scope, type Tensor, tensor } from '../tensor/index.js';
-import { LaterItem } from '../tensor/later-item.js';
+import { LaterValues } from '../tensor/later-values.js';
 import * as ops from '../tensor/ops/general.js';
 import type { StepSoFar } from './checkpoint-state.js';
 import type { StepMetrics } from './events.js';
@@ -24,8 +25,8 @@ export class StepRunner implements Disposable {
   readonly optimizer: Optimizer;
   readonly schedule: Schedule;
   readonly window: Accumulator;
-  /** Stays on the device until the step ends. */
-  #lossSum: Tensor | undefined;
+  /** The microbatches' loss sums, in order. They stay on the device until the step ends. */
+  #lossTerms: Tensor | undefined;
   #expertLoad: number[][] = [];
   #inputTokens = 0;
   #seconds = 0;
@@ -44,7 +45,7 @@ export class StepRunner implements Disposable {
     if (!resumed) return;
     const { lossSum, expertLoad, inputTokens, seconds } = resumed.state.stepSoFar;
     this.schedule.position = resumed.state.step;
-    this.#lossSum = tensor(lossSum, { dtype: 'f64', device: settings.device }).keep();
+    this.#lossTerms = tensor([lossSum], { dtype: 'f64', device: settings.device }).keep();
     [this.#inputTokens, this.#seconds] = [inputTokens, seconds];
     if (mesh.data.rank === 0) this.#expertLoad = expertLoad;
   }
@@ -57,7 +58,12 @@ export class StepRunner implements Disposable {
   /** Collective. */
   stepSoFar(): StepSoFar {
     const { expertLoad } = this.#overRanks();
-    return { lossSum: this.#lossSum?.item() ?? 0, expertLoad, inputTokens: this.#inputTokens, seconds: this.#seconds };
+    return {
+      lossSum: addInOrder(this.#lossTerms?.toArray() ?? []),
+      expertLoad,
+      inputTokens: this.#inputTokens,
+      seconds: this.#seconds,
+    };
   }
 
   runWave(wave: Wave): void {
@@ -74,8 +80,8 @@ export class StepRunner implements Disposable {
         onExpertLoad,
       });
       this.window.backward(loss);
-      using before = this.#lossSum;
-      this.#lossSum = ops.add(ops.cast(loss.globalSum('crossEntropy'), 'f64'), before ?? 0).keep();
+      using before = this.#lossTerms;
+      this.#lossTerms = ops.concat([...(before ? [before] : []), loss.rankSums('crossEntropy')]).keep();
     });
     this.#inputTokens += tokensIn(wave.flat(), this.examples);
     this.#seconds += (performance.now() - began) / 1000;
@@ -85,14 +91,14 @@ export class StepRunner implements Disposable {
   finishStep(): StepMetrics {
     const began = performance.now();
     const { factor } = this.schedule;
-    // It arrives with the gradient's norm, so that the step waits for the device only once.
-    using summed = this.#lossSum && new LaterItem(this.#lossSum);
+    // They arrive with the gradient's norm, so that the step waits for the device only once.
+    using terms = this.#lossTerms && new LaterValues(this.#lossTerms);
     const { result, count } = scope(() => {
       const { gradients, count, empty } = this.window.finish();
       return { result: empty ? undefined : this.optimizer.step(gradients, { lrFactor: factor }), count: Number(count) };
     });
     this.schedule.advance();
-    const lossSum = summed?.read() ?? 0;
+    const lossSum = addInOrder(terms?.read() ?? []);
     const { expertLoad, peakMemory } = this.#overRanks();
     const seconds = this.#seconds + (performance.now() - began) / 1000;
     const metrics: StepMetrics = {
@@ -107,13 +113,13 @@ export class StepRunner implements Disposable {
       ...(result?.applied === false && { skipped: true }),
       ...(expertLoad.length > 0 && { expertLoad }),
     };
-    this.#lossSum?.dispose();
-    [this.#lossSum, this.#expertLoad, this.#inputTokens, this.#seconds] = [undefined, [], 0, 0];
+    this.#lossTerms?.dispose();
+    [this.#lossTerms, this.#expertLoad, this.#inputTokens, this.#seconds] = [undefined, [], 0, 0];
     return metrics;
   }
 
   [Symbol.dispose](): void {
-    this.#lossSum?.dispose();
+    this.#lossTerms?.dispose();
     this.window.dispose();
     this.optimizer.dispose();
   }

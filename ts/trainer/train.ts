@@ -1,5 +1,5 @@
 import { join, resolve } from 'node:path';
-import { Batches } from '../data/index.js';
+import { Batches, type BatchItem, type Examples } from '../data/index.js';
 import { excused } from '../distributed/world.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { ShardlineError } from '../native/index.js';
@@ -15,6 +15,7 @@ import { runData } from './held-out.js';
 import { identityOf, inputsIdentity } from './identity.js';
 import { TrainingLoop } from './loop.js';
 import { batchSizeOf, type TrainSettings } from './options.js';
+import { processorOf } from './placement.js';
 import { planWarning } from './plan/warning.js';
 import { type Request, resumeFrom, stepsIfFinished, unusedFlagWarnings } from './resume.js';
 import { RunFolder } from './run-folder.js';
@@ -22,12 +23,29 @@ import { otherBestWarning, resultIn, type TrainResult } from './run-result.js';
 import { type Controls, Saver } from './saver.js';
 import { counted, describeLayout, makeMesh, openModel, type RankTask } from './session.js';
 import { StepRunner } from './step-runner.js';
+import { dealWaves } from './waves.js';
 
 /** With paths that hold from any working directory, and the chat template's text, for `export`. */
 function portable(settings: TrainSettings, modelFolder: string): TrainSettings & { templateSource?: string } {
   const { model, adapter } = settings;
   const templateSource = templateSourceOf(settings, modelFolder);
   return { ...settings, model: portableName(model), adapter: adapter && resolve(adapter), templateSource };
+}
+
+function idleRanksHint(
+  settings: TrainSettings,
+  batch: BatchItem[],
+  examples: Examples,
+  ranks: number,
+): string | undefined {
+  const batchSize = batchSizeOf(settings) ?? ranks;
+  if (batchSize < ranks) return `--batch-size ${batchSize} leaves some of the ${ranks} ranks without data`;
+  if (!settings.reproducible) return undefined;
+  const slots = dealWaves(batch, examples, ranks, settings).flat();
+  const filled = slots.filter((items) => items.length > 0).length;
+  if (filled > 0.75 * slots.length) return undefined;
+  const cause = `the first step has ${counted(filled, 'microbatch', 'microbatches')} for ${ranks} ranks`;
+  return `with --reproducible, ${cause}; in a new run, a lower --micro-batch-tokens keeps more of them busy`;
 }
 
 function exportResult(decoder: PretrainedDecoder, optimizer: Optimizer, task: RankTask<TrainSettings>): void {
@@ -89,16 +107,18 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const trained = model.parameters().reduce((total, { trainable, size }) => total + (trainable ? size : 0), 0);
   const length = `${counted(trained, 'parameter')} for ${counted(steps, 'step')}`;
   report({ type: 'note', message: `training ${length} on ${describeLayout(mesh, settings)}` });
-  const batchSize = batchSizeOf(settings) ?? group.size;
-  if (batchSize < group.size)
-    report({
-      type: 'note',
-      message: `hint: --batch-size ${batchSize} leaves some of the ${group.size} ranks without data`,
-    });
+  const hint = idleRanksHint(settings, batches.batch(0), data.training, group.size);
+  if (hint) report({ type: 'note', message: `hint: ${hint}` });
   if (resumed) report({ type: 'note', message: `resuming from ${resumed.path}` });
 
   using saver = new Saver(folder, settings, controls, report, resumed?.path);
-  const run = { identity, options: portable(settings, modelFolder), modelFolder: resolve(modelFolder), steps };
+  const run = {
+    identity,
+    options: portable(settings, modelFolder),
+    modelFolder: resolve(modelFolder),
+    steps,
+    processor: processorOf(device),
+  };
   const evaluator = new Evaluator(task, decoder, data.heldOut, saver, identity);
   const loop = new TrainingLoop(runner, batches, saver, evaluator, run, resumed?.state);
   await loop.run();

@@ -4,6 +4,12 @@ type Lengths = Pick<Examples, 'length' | 'lengthOf'>;
 
 const WAVES_AT_ONCE = 32;
 
+export interface CutOptions {
+  readonly microBatchTokens: number;
+  /** The number of ranks has no say in where microbatches are cut. */
+  readonly reproducible?: boolean;
+}
+
 /** One microbatch per rank. Together they are a contiguous run of a step's examples. Some may be empty. */
 export type Wave = readonly (readonly BatchItem[])[];
 
@@ -34,14 +40,27 @@ function rebalanced(wave: Wave, examples: Lengths, maxTokens: number): Wave {
   return better ? loads.map(({ items }) => items) : wave;
 }
 
-/** Deals examples to ranks, in the fewest waves that `maxTokens` allows, with about as many tokens for each rank. */
-export function dealWaves(items: readonly BatchItem[], examples: Lengths, ranks: number, maxTokens: number): Wave[] {
+/** The fewest microbatches that make whole waves of `ranks`, with about as many tokens in each. */
+function cutForWaves(items: readonly BatchItem[], examples: Lengths, ranks: number, maxTokens: number): BatchItem[][] {
   const waves = Math.ceil(cutMicrobatches(items, examples, maxTokens).length / ranks);
-  const microbatches = cutEvenly(items, examples, waves * ranks, maxTokens);
-  return Array.from({ length: Math.ceil(microbatches.length / ranks) }, (_, wave) => {
-    const inOrder = Array.from({ length: ranks }, (_, rank) => microbatches[wave * ranks + rank] ?? []);
-    return rebalanced(inOrder, examples, maxTokens);
-  });
+  return cutEvenly(items, examples, waves * ranks, maxTokens);
+}
+
+function* inWaves(microbatches: Iterable<readonly BatchItem[]>, ranks: number): Generator<Wave> {
+  let wave: (readonly BatchItem[])[] = [];
+  for (const microbatch of microbatches) {
+    if (wave.push(microbatch) < ranks) continue;
+    yield wave;
+    wave = [];
+  }
+  if (wave.length > 0) yield Array.from({ length: ranks }, (_, rank) => wave[rank] ?? []);
+}
+
+/** Deals examples to ranks, in the fewest waves that the size of a microbatch allows. */
+export function dealWaves(items: readonly BatchItem[], examples: Lengths, ranks: number, options: CutOptions): Wave[] {
+  const { microBatchTokens, reproducible } = options;
+  const waves = [...inWaves(cutForWaves(items, examples, reproducible ? 1 : ranks, microBatchTokens), ranks)];
+  return reproducible ? waves : waves.map((wave) => rebalanced(wave, examples, microBatchTokens));
 }
 
 /** The waves of a batch whose first `used` examples are done. On the layout that did those, they are the same waves. */
@@ -50,22 +69,34 @@ export function remainingWaves(
   used: number,
   examples: Lengths,
   ranks: number,
-  maxTokens: number,
+  options: CutOptions,
 ): Wave[] {
-  const waves = dealWaves(batch, examples, ranks, maxTokens);
+  // A reproducible run may have stopped after any microbatch, on other ranks.
+  const waves = dealWaves(batch, examples, options.reproducible ? 1 : ranks, options);
   let dealt = 0;
   while (dealt < used) dealt += waves.shift()?.flat().length ?? used;
-  return dealt === used ? waves : dealWaves(batch.slice(used), examples, ranks, maxTokens);
+  if (dealt !== used) return dealWaves(batch.slice(used), examples, ranks, options);
+  return [...inWaves(waves.flat(), ranks)];
 }
 
-/** Every example once, in order. Only a few waves are dealt at a time, so memory does not grow with the data. */
-export function* wavesOfAll(examples: Lengths, ranks: number, maxTokens: number): Generator<Wave> {
+/** Runs of examples that reach `limit` tokens, and then the rest. */
+function* stretches(examples: Lengths, limit: number): Generator<BatchItem[]> {
   for (let index = 0; index < examples.length; ) {
     const items: BatchItem[] = [];
-    for (let tokens = 0; index < examples.length && tokens < WAVES_AT_ONCE * ranks * maxTokens; index++) {
+    for (let tokens = 0; index < examples.length && tokens < limit; index++) {
       items.push({ index, id: index });
       tokens += examples.lengthOf(index);
     }
-    yield* dealWaves(items, examples, ranks, maxTokens);
+    yield items;
   }
+}
+
+/** Every example once, in order. Only a few waves are dealt at a time, so memory does not grow with the data. */
+export function wavesOfAll(examples: Lengths, ranks: number, options: CutOptions): Generator<Wave> {
+  const cutFor = options.reproducible ? 1 : ranks;
+  function* microbatches(): Generator<readonly BatchItem[]> {
+    for (const items of stretches(examples, WAVES_AT_ONCE * cutFor * options.microBatchTokens))
+      yield* dealWaves(items, examples, cutFor, options).flat();
+  }
+  return inWaves(microbatches(), ranks);
 }

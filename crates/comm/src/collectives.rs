@@ -36,7 +36,7 @@ impl Group {
         );
         let shape = [&[rows / size], row].concat();
         self.run("reduceScatter", label, &format!("{input:?}"), input, &shape, |full, shard| {
-            let part = ReducePart { length: full.len(), full: Some(full), shard, accumulate: false };
+            let part = ReducePart { length: full.len(), full: Some(full), shard, accumulate: false, ordered: false };
             Collective::ReduceScatter { parts: vec![part], given: Vec::new() }
         })
     }
@@ -102,7 +102,9 @@ impl Group {
             }
         }
         let lengths: Vec<_> = parts.iter().map(|part| part.length).collect();
-        let description = self.describe(OP, label, &format!("f32 lengths {lengths:?}"));
+        let ordered: Vec<_> = (0..parts.len()).filter(|&index| parts[index].ordered).collect();
+        let order = if ordered.is_empty() { String::new() } else { format!(", with parts {ordered:?} in order") };
+        let description = self.describe(OP, label, &format!("f32 lengths {lengths:?}{order}"));
         self.job.launch(&self.members, description, Collective::ReduceScatter { parts, given: Vec::new() }, false)
     }
 

@@ -45,6 +45,8 @@ pub struct ReducePart {
     pub shard: Tensor,
     /// Whether the sum starts from the content of `shard`: `((shard + g0) + g1) + ...`.
     pub accumulate: bool,
+    /// Whether NCCL too must add in the order of the members. It then only moves the terms.
+    pub ordered: bool,
 }
 
 /// A collective whose arguments have been checked. Roots and counts go by index in the group.

@@ -63,7 +63,7 @@ fn a_reduction_folds_onto_the_shard_in_rank_order() {
     let shards = run_threads(3, |world| {
         let full = Some(vector(device, &[[1e8, -1e8, 0.5][world.rank()]; 2]));
         let shard = vector(device, &[1.0]);
-        let part = ReducePart { full, length: 2, shard: shard.clone(), accumulate: true };
+        let part = ReducePart { full, length: 2, shard: shard.clone(), accumulate: true, ordered: false };
         world.start_reduce("", vec![part]).unwrap().wait().unwrap();
         shard.to_vec::<f32>().unwrap()[0]
     });

@@ -86,9 +86,10 @@ impl Bench {
         let (x, dy) = (self.random(&[rows, inputs], DType::F32)?, self.random(&[rows, outputs], DType::F32)?);
         let weights = self.copies(&shape, DType::F32)?;
         let (work, weight) = (rows * inputs * outputs, |round: usize| &weights[round % weights.len()]);
-        self.time("forward", work, |round| grouped_linear(&x, Factor::transposed(weight(round)), &counts, FRESH))?;
-        self.time("dx", work, |round| grouped_linear(&dy, Factor::plain(weight(round)), &counts, FRESH))?;
-        self.time("dW", work, |round| grouped_weight_gradient(&x, &dy, &counts, Destination::AddTo(weight(round))))
+        let groups = Groups { counts: &counts, independent: false };
+        self.time("forward", work, |round| grouped_linear(&x, Factor::transposed(weight(round)), groups, FRESH))?;
+        self.time("dx", work, |round| grouped_linear(&dy, Factor::plain(weight(round)), groups, FRESH))?;
+        self.time("dW", work, |round| grouped_weight_gradient(&x, &dy, groups, Destination::AddTo(weight(round))))
     }
 
     /// Counts only the products under the causal mask: two forward, and five backward.

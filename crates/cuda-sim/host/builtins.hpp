@@ -28,6 +28,8 @@ struct alignas(16) uint4 {
 };
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
+inline long long __double_as_longlong(double value) { return __builtin_bit_cast(long long, value); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
 inline void __syncthreads() { sim::pause(sim::AT_BLOCK_BARRIER); }

@@ -25,16 +25,50 @@ struct Summed {
   i64 length;
 };
 
-KERNEL(256) squared_sums(const __grid_constant__ Table<Summed> table, double* sums) {
+// `shardline_core::ops::update::SquareSum`, which explains the bins. A block's counts fit in 64 bits.
+struct SquareSum {
+  static constexpr i64 BIN_WIDTH = 46, INFINITE_BIN = 44, NAN_BIN = 45, INFINITE_BITS = 0x7ffll << 52;
+  i64 bin = 0, high = 0, low = 0;
+
+  static DEVICE i64 bin_of(u64 square_bits) {
+    return square_bits > INFINITE_BITS ? NAN_BIN : (int)(square_bits >> 52) / (int)BIN_WIDTH;
+  }
+  static DEVICE double rounder(i64 bin) {
+    return __longlong_as_double((BIN_WIDTH * least(bin, INFINITE_BIN - 1) + 53) << 52 | 1ll << 51);
+  }
+  static DEVICE i64 units(double rounded, double rounder) {
+    return minus(__double_as_longlong(rounded), __double_as_longlong(rounder));
+  }
+
+  DEVICE void raise_to(i64 top) {
+    if (top <= bin) return;
+    low = top == bin + 1 ? high : 0;
+    high = 0, bin = top;
+  }
+  DEVICE void add_squares(Pack<double> values) {
+    u64 largest = 0;
+    EACH(i, PACK) values[i] *= values[i], largest = most<u64>(largest, __double_as_longlong(values[i]));
+    raise_to(bin_of(largest));
+    const double coarse = rounder(bin), fine = rounder(bin - 1);
+    EACH(i, PACK) {
+      const double rounded = values[i] + coarse;
+      high = plus(high, units(rounded, coarse));
+      low = plus(low, units(values[i] - (rounded - coarse) + fine, fine));
+    }
+  }
+};
+
+KERNEL(256) squared_sums(const __grid_constant__ Table<Summed> table, SquareSum* sums) {
   const int index = table.locate();
   const Summed entry = table.entries[index];
   const i64 first = table.first_element(index), count = least<i64>(Summed::PER_BLOCK, entry.length - first);
-  double sum = 0;
+  SquareSum sum;
   EACH_PACK(column, count) {
-    const Pack<double> values = load_pack<double>(entry.values, {first + column, pack_count(column, count)});
-    EACH(i, PACK) sum = fma(values[i], values[i], sum);
+    sum.add_squares(load_pack<double>(entry.values, {first + column, pack_count(column, count)}));
   }
-  sum = block_fold(sum, Sum());
+  sum.raise_to(block_fold(sum.bin, Greatest()));
+  sum.high = block_fold(sum.high, Sum());
+  sum.low = block_fold(sum.low, Sum());
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 

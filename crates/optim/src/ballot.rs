@@ -1,6 +1,9 @@
 //! The one exchange of a step.
 
+use std::collections::BTreeMap;
+
 use shardline_comm::Group;
+use shardline_core::ops::update::SquareSum;
 use shardline_core::{Error, ErrorKind, Result, ensure, error};
 
 /// An all-gather of small messages, which may differ in length.
@@ -31,15 +34,17 @@ const KINDS: [ErrorKind; 7] = {
     [Argument, Shape, DType, Device, Freed, OutOfMemory, Internal]
 };
 
-/// A squared sum is never negative, so this value serves as the presence bit.
-const ABSENT: f64 = -1.0;
+/// No sum has these bytes, so they serve as the presence bit.
+const ABSENT: [u8; SquareSum::BYTES] = [u8::MAX; _];
 
 /// What a rank that is ready to write tells the others.
 pub struct Ballot {
     /// A hash of everything that must be equal on all ranks.
     pub settings: u64,
-    /// For each parameter that has a gradient here, this rank's share of its squared norm.
-    pub squares: Vec<Option<f64>>,
+    /// What this rank's gradients are multiplied by.
+    pub scale: f64,
+    /// For each parameter that has a gradient here, this rank's share of its squared norm before that.
+    pub squares: Vec<Option<SquareSum>>,
 }
 
 /// Takes part in a step's exchange only to make the other ranks fail too. `code` is that of an [`ErrorKind`].
@@ -57,17 +62,18 @@ pub fn share_failure(channel: &impl Channel, error: Error) -> Error {
 }
 
 impl Ballot {
-    /// Each parameter's whole squared norm, or `None` if no rank has a gradient for it. All ranks get the same bits,
-    /// because each adds the same shares in rank order.
+    /// Each parameter's whole squared norm after scaling, or `None` if no rank has a gradient for it.
     pub fn count(self, channel: &impl Channel) -> Result<Vec<Option<f64>>> {
         let mut mine = vec![READY];
         mine.extend(self.settings.to_le_bytes());
         let header = mine.len();
-        mine.extend(self.squares.iter().flat_map(|square| square.unwrap_or(ABSENT).to_le_bytes()));
+        mine.extend(self.scale.to_le_bytes());
+        mine.extend(self.squares.iter().flat_map(|square| square.map_or(ABSENT, SquareSum::to_bytes)));
 
         let messages = channel.exchange(LABEL, &mine)?;
         messages.iter().enumerate().try_for_each(|(rank, message)| check_ready(rank, message))?;
-        let mut totals = vec![None; self.squares.len()];
+        // Shares are scaled only once they are added up, since that rounds. Ranks seldom differ in their scales.
+        let mut by_scale: BTreeMap<[u8; 8], Vec<Option<SquareSum>>> = BTreeMap::new();
         for (rank, message) in messages.iter().enumerate() {
             ensure!(
                 message.len() == messages[0].len() && message.get(..header) == messages[0].get(..header),
@@ -75,14 +81,20 @@ impl Ballot {
                 "{LABEL}: ranks 0 and {rank} differ in their parameters, algorithms, rates, clipping or step counts; \
                  give every rank the same"
             );
-            for (total, bytes) in totals.iter_mut().zip(message[header..].as_chunks().0) {
-                let square = f64::from_le_bytes(*bytes);
-                if square != ABSENT {
-                    *total = Some(total.unwrap_or(0.0) + square);
-                }
+            let Some((scale, shares)) = message[header..].split_first_chunk() else { continue };
+            let sums = by_scale.entry(*scale).or_insert_with(|| vec![None; self.squares.len()]);
+            for (sum, share) in sums.iter_mut().zip(shares.as_chunks().0).filter(|(_, share)| **share != ABSENT) {
+                *sum = Some(sum.unwrap_or_default().plus(SquareSum::from_bytes(share)));
             }
         }
-        Ok(totals)
+        let total = |index: usize| {
+            let scaled = |(scale, sums): (&[u8; 8], &Vec<Option<SquareSum>>)| {
+                let scale = f64::from_le_bytes(*scale);
+                Some(sums[index]?.value() * scale * scale)
+            };
+            by_scale.iter().filter_map(scaled).reduce(|total, square| total + square)
+        };
+        Ok((0..self.squares.len()).map(total).collect())
     }
 }
 

@@ -1,6 +1,6 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use shardline_core::ops::update::{Algorithm, Batch, Slot, State, check_amount};
+use shardline_core::ops::update::{Algorithm, Batch, Slot, SquareSum, State, check_amount};
 use shardline_core::{Result, Tensor, ensure};
 
 use crate::ballot::{Ballot, Channel, share_failure};
@@ -105,10 +105,12 @@ fn prepare<'a>(groups: &'a [ParameterGroup], states: &'a [State], scale: f64) ->
     let batch = Batch::new(slots)?;
 
     // A replica adds nothing to the norm, but must still stop the step if its own copy is not finite.
-    let share = |shard: &Shard, sum: f64| if shard.counted || !sum.is_finite() { sum * scale * scale } else { 0.0 };
+    let share = |shard: &Shard, sum: SquareSum| {
+        if shard.counted || !sum.value().is_finite() { sum } else { SquareSum::default() }
+    };
     let sums = shards_of(groups).zip(batch.squared_sums()?);
     let squares = sums.map(|((_, shard), sum)| Some(share(shard, sum?))).collect();
-    Ok((batch, Ballot { settings: settings.finish(), squares }))
+    Ok((batch, Ballot { settings: settings.finish(), scale, squares }))
 }
 
 fn decide(groups: &[ParameterGroup], squares: &[Option<f64>], scale: f64) -> Outcome {

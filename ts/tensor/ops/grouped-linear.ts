@@ -4,17 +4,27 @@ import type { Tensor } from '../tensor.js';
 import type { LayerProducts } from './linear.js';
 import { deliver, hostNumbers } from './product-support.js';
 
-export function groupedProducts(counts: ArrayLike<number>): LayerProducts {
+export interface GroupedOptions {
+  /** Each group rounds as it would among any other groups. On a GPU, that forgoes cuBLAS for groups of equal size. */
+  independent?: boolean;
+}
+
+export function groupedProducts(
+  counts: ArrayLike<number>,
+  { independent = false }: GroupedOptions = {},
+): LayerProducts {
   const sizes = hostNumbers('groupedLinear', 'counts', counts);
   const apply =
     (transposed: boolean): LayerProducts['forward'] =>
     (rows, matrices, target) =>
-      deliver(rows, target, (to) => native.groupedLinear(rows.handle, matrices.handle, transposed, sizes, to));
+      deliver(rows, target, (to) =>
+        native.groupedLinear(rows.handle, matrices.handle, transposed, sizes, independent, to),
+      );
   return {
     forward: apply(true),
     inputGradient: apply(false),
     weightGradient: (x, dy, target) =>
-      deliver(x, target, (to) => native.groupedWeightGradient(x.handle, dy.handle, sizes, to)),
+      deliver(x, target, (to) => native.groupedWeightGradient(x.handle, dy.handle, sizes, independent, to)),
   };
 }
 
@@ -22,8 +32,8 @@ export function groupedProducts(counts: ArrayLike<number>): LayerProducts {
  * Multiplies the first `counts[0]` rows of `x [rows, in]` by the first matrix of `weight [groups, out, in]`, the next
  * `counts[1]` by the second, and so on: `[rows, out]`. A group without rows gets a gradient of zeros.
  */
-export function groupedLinear(x: Tensor, weight: Tensor, counts: ArrayLike<number>): Tensor {
-  const products = groupedProducts(counts);
+export function groupedLinear(x: Tensor, weight: Tensor, counts: ArrayLike<number>, options?: GroupedOptions): Tensor {
+  const products = groupedProducts(counts, options);
   return withGradient({
     name: 'groupedLinear',
     inputs: [x, weight],

@@ -3,11 +3,11 @@ import { withGradient } from '../function.js';
 import type { GradientTarget } from '../graph.js';
 import type { Tensor } from '../tensor.js';
 import { cast } from './create.js';
-import { groupedProducts } from './grouped-linear.js';
+import { type GroupedOptions, groupedProducts } from './grouped-linear.js';
 import { denseProducts } from './linear.js';
 import { type DropoutOptions, dropout } from './random.js';
 
-export interface LowRankOptions {
+export interface LowRankOptions extends GroupedOptions {
   scale: number;
   /** Applied to `x`. */
   mask?: DropoutOptions;
@@ -21,7 +21,7 @@ export interface LowRankOptions {
  */
 export function addLowRank(base: Tensor, x: Tensor, a: Tensor, b: Tensor, options: LowRankOptions): Tensor {
   const { scale, mask, counts } = options;
-  const products = counts ? groupedProducts(counts) : denseProducts();
+  const products = counts ? groupedProducts(counts, options) : denseProducts();
   const drop = (values: Tensor, rowKeys?: Tensor): Tensor =>
     mask && rowKeys ? dropout(values.reshape(x.shape), { ...mask, rowKeys }) : values;
   const scaled = (values: Tensor): Tensor => {

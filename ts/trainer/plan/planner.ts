@@ -52,9 +52,10 @@ export class Planner {
   }
 
   async estimate(run: Run): Promise<Estimate> {
-    const { ranks, hosts, expertParallel, device } = run;
+    const { ranks, hosts, expertParallel, device, reproducible } = run;
     const sharing = ranksSharing(device, this.machine, Math.ceil(ranks / hosts));
-    const layout = { ranks, expertParallel, replicas: replicasOf(run), usesNccl: device === 'cuda' && sharing === 1 };
+    const usesNccl = device === 'cuda' && sharing === 1;
+    const layout = { ranks, expertParallel, replicas: replicasOf(run), device, reproducible, usesNccl };
     const maxLength = await this.maxLengthOf(run);
     const workload =
       this.data?.maxLength === maxLength ? dealtWorkload(run, ranks, this.data) : fullWorkload(run, ranks, maxLength);

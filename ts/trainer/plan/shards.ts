@@ -2,8 +2,9 @@
 import type { Decoder } from '../../models/decoder.js';
 import { type Experts, MixtureOfExperts } from '../../nn/experts.js';
 import type { AnyModule } from '../../nn/module.js';
-import type { Parameter } from '../../nn/parameter.js';
+import { type Parameter, takesWholeTerms } from '../../nn/parameter.js';
 import { Nf4Weight } from '../../nn/quantized.js';
+import type { Device } from '../../tensor/index.js';
 import { NF4_BLOCK, NF4_WORDS } from '../../tensor/ops/nf4.js';
 import { sizeOf } from '../../tensor/tensor.js';
 import { type Ledger, sumOf } from './ledger.js';
@@ -15,6 +16,8 @@ export interface Layout {
   readonly ranks: number;
   readonly replicas: number;
   readonly expertParallel: number;
+  readonly device: Device;
+  readonly reproducible: boolean;
   /** NCCL reduces into a buffer, and copies what the ranks do not divide evenly. */
   readonly usesNccl: boolean;
 }
@@ -28,6 +31,8 @@ interface Part {
   readonly slot: number;
   /** The bytes of one. */
   readonly element: number;
+  /** The reductions that its gradient takes in a microbatch. */
+  readonly terms: number;
 }
 
 /** The parts of one unit that are sharded over one group. */
@@ -65,6 +70,9 @@ export class Shards implements ParameterUse {
   readonly #summed = new Set<Parameter>();
   /** What frees each whole gradient that awaits its reduction. */
   readonly #unreduced = new Map<Parameter, () => void>();
+  /** A tied head's gradient, which the embedding's is added to before the window gets it. */
+  #freeTiedTerm: (() => void) | undefined;
+  readonly #embedding: Parameter;
   #position = 0;
 
   constructor(
@@ -72,11 +80,13 @@ export class Shards implements ParameterUse {
     readonly layout: Layout,
     readonly ledger: Ledger,
   ) {
-    const { ranks, replicas, expertParallel } = layout;
+    const { ranks, replicas, expertParallel, reproducible } = layout;
+    this.#embedding = decoder.input.tokens.weight;
     for (const { feedForward } of decoder.layers) {
       if (!(feedForward instanceof MixtureOfExperts)) continue;
       const share = this.shareOfRows(feedForward.experts.count) / expertParallel;
-      for (const one of parametersOf(feedForward.experts)) this.#place(one, ranks / replicas / expertParallel, share);
+      for (const one of parametersOf(feedForward.experts))
+        this.#place(one, ranks / replicas / expertParallel, share, reproducible ? expertParallel : 1);
     }
     for (const parameter of decoder.stages().flatMap(parametersOf)) this.#place(parameter, ranks / replicas, 1);
     const claimed = new Set<Part>();
@@ -151,7 +161,7 @@ export class Shards implements ParameterUse {
 
   gradientMade(parameter: Parameter): void {
     const part = this.#parts.get(parameter) as Part;
-    if (part.ranks === 1) this.#sum(part);
+    if (part.ranks === 1) this.#addTerm(part);
     else if (!this.#unreduced.has(parameter))
       this.#unreduced.set(parameter, this.ledger.take('gathered', part.local * F32));
   }
@@ -161,22 +171,35 @@ export class Shards implements ParameterUse {
     if (!parameter.trainable) return () => {};
     const isSharded = this.#parts.get(parameter)?.ranks !== 1;
     const free = this.ledger.take(isSharded ? 'gathered' : 'gradients', parameter.size * F32);
+    const { device, reproducible } = this.layout;
+    const isHeld = !isSharded && parameter === this.#embedding && takesWholeTerms(device, reproducible);
     return () => {
-      free();
-      this.gradientMade(parameter);
+      if (isHeld) this.#freeTiedTerm = free;
+      else {
+        free();
+        this.gradientMade(parameter);
+      }
     };
   }
 
   /** A parameter's first values are read, or packed from f32, before they are copied into its shard. */
-  #place(parameter: Parameter, ranks: number, share: number): void {
+  #place(parameter: Parameter, ranks: number, share: number, terms = 1): void {
     if (this.#parts.has(parameter)) return;
     const local = Math.round(parameter.size * share);
     const [slot, element] = [Math.ceil(local / ranks), parameter.dtype === 'bf16' ? 2 : F32];
-    this.#parts.set(parameter, { parameter, ranks, local, slot, element });
+    this.#parts.set(parameter, { parameter, ranks, local, slot, element, terms });
     const plain =
       parameter instanceof Nf4Weight ? Math.min(sizeOf(parameter.matrix), (slot * NF4_BLOCK) / NF4_WORDS) : 0;
     this.ledger.take('weights', slot * element);
     this.ledger.briefly('scratch', slot * element + Math.ceil(plain) * F32);
+  }
+
+  #addTerm(part: Part): void {
+    const { device, reproducible } = this.layout;
+    const isCopied = reproducible || (takesWholeTerms(device) && this.#summed.has(part.parameter));
+    if (part.parameter === this.#embedding) this.#freeTiedTerm?.();
+    this.#sum(part);
+    if (isCopied) this.ledger.briefly('gradients', part.local * F32);
   }
 
   #sum({ parameter, slot }: Part): void {
@@ -206,8 +229,10 @@ export class Shards implements ParameterUse {
     reshard(unit);
     lane.endReduction?.();
     for (const part of unit.trained) this.#sum(part);
-    this.sent.reductions += sumOf(unit.trained, ({ local, slot }) => (local - slot) * F32);
-    const landing = this.layout.usesNccl ? sumOf(unit.trained, (part) => (part.slot + this.#padded(part)) * F32) : 0;
+    this.sent.reductions += sumOf(unit.trained, ({ local, slot, terms }) => (local - slot) * terms * F32);
+    const { usesNccl, reproducible } = this.layout;
+    const arriving = ({ slot, ranks }: Part): number => slot * (reproducible ? ranks - 1 : 1);
+    const landing = usesNccl ? sumOf(unit.trained, (part) => (arriving(part) + this.#padded(part)) * F32) : 0;
     const freeLanding = this.ledger.take('scratch', landing);
     lane.endReduction = () => {
       freeLanding();

@@ -27,9 +27,10 @@ export interface Data {
 
 /** Every example is as long as it may be, and every token is a target. */
 export function fullWorkload(settings: TrainSettings, ranks: number, maxLength: number): Workload {
-  const { batchTokens = 0, microBatchTokens, evalData, evalSplit } = settings;
-  const examples = Math.ceil((batchSizeOf(settings) ?? batchTokens / maxLength) / ranks);
-  const tokens = Math.max(maxLength, Math.min(microBatchTokens, examples * maxLength));
+  const { batchTokens = 0, microBatchTokens, reproducible, evalData, evalSplit } = settings;
+  const batch = Math.ceil(batchSizeOf(settings) ?? batchTokens / maxLength);
+  const examples = Math.ceil(batch / ranks);
+  const tokens = Math.max(maxLength, Math.min(microBatchTokens, (reproducible ? batch : examples) * maxLength));
   const microbatches = Math.ceil(examples / Math.floor(tokens / maxLength));
   return {
     tokens,
@@ -48,20 +49,20 @@ function longestOf(examples: Examples): BatchItem {
   return { index, id: index };
 }
 
-function largestEvaluated(examples: Examples, ranks: number, microBatchTokens: number): number {
-  const [firstWave = []] = wavesOfAll(examples, ranks, microBatchTokens);
+function largestEvaluated(examples: Examples, ranks: number, settings: TrainSettings): number {
+  const [firstWave = []] = wavesOfAll(examples, ranks, settings);
   return Math.max(...[...firstWave, [longestOf(examples)]].map((items) => tokensIn(items, examples)));
 }
 
 /** Deals the run's first steps as training would. A longer run also meets the longest example. */
 export function dealtWorkload(settings: TrainSettings, ranks: number, { training: examples, heldOut }: Data): Workload {
-  const { batchTokens, shuffle, seed, microBatchTokens } = settings;
+  const { batchTokens, shuffle, seed } = settings;
   const batches = new Batches(examples, { batchSize: batchSizeOf(settings), batchTokens, shuffle, seed });
   const length = settings.steps ?? batches.stepsIn(settings.epochs ?? 1);
   const steps = [];
   for (let dealt = 0; steps.length < length && dealt < MOST_DEALT_EXAMPLES; ) {
     const batch = batches.batch(steps.length);
-    steps.push(dealWaves(batch, examples, ranks, microBatchTokens));
+    steps.push(dealWaves(batch, examples, ranks, settings));
     dealt += batch.length;
   }
   const microbatches = steps.flat(2);
@@ -74,6 +75,6 @@ export function dealtWorkload(settings: TrainSettings, ranks: number, { training
     accumulates: steps.some((waves) => waves.length > 1),
     microbatches: steps.flat().length / steps.length,
     stepTokens: tokensIn(microbatches.flat(), examples) / steps.length / ranks,
-    evaluatedTokens: heldOut ? largestEvaluated(heldOut, ranks, microBatchTokens) : 0,
+    evaluatedTokens: heldOut ? largestEvaluated(heldOut, ranks, settings) : 0,
   };
 }

@@ -161,7 +161,7 @@ impl Exchange<'_> {
     }
 
     fn reduce_scatter(&self, part: &ReducePart, given: &[bool], inbox: &mut Vec<u64>) -> Result<()> {
-        let ReducePart { full, length, shard, accumulate } = part;
+        let ReducePart { full, length, shard, accumulate, .. } = part;
         // Only f32 parts can be absent.
         let (source, target, mut padding) =
             (full.as_ref().map_or(DType::F32, Tensor::dtype), shard.dtype(), Span::of(shard));

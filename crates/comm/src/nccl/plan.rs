@@ -89,7 +89,7 @@ impl Plan {
     }
 
     fn scatter(&mut self, part: &ReducePart, rank: usize, size: usize) -> Result<()> {
-        let (ReducePart { full, length, shard, accumulate }, slot) = (part, part.shard.len());
+        let (ReducePart { full, length, shard, accumulate, ordered }, slot) = (part, part.shard.len());
         let from = match full {
             Some(full) if *length == slot * size => summable(full)?,
             _ => {
@@ -98,15 +98,40 @@ impl Plan {
                 padded
             }
         };
-        let to =
-            if *accumulate { scratch(shard, slot, from.dtype())? } else { self.landing(shard, slot, from.dtype())? };
-        if *accumulate {
-            let own = length.saturating_sub(rank * slot).min(slot);
-            self.finishes.push(Finish::Add { from: to.clone(), to: shard.clone() });
-            self.finishes.push(Finish::Zero(shard.view(own, &[slot - own])?));
+        if !accumulate && !ordered {
+            let to = self.landing(shard, slot, from.dtype())?;
+            self.calls.push(Call::ReduceScatter { from, to });
+            return Ok(());
         }
-        self.calls.push(Call::ReduceScatter { from, to });
+        let terms = if *ordered {
+            self.swap_slots(&from, rank, size)?
+        } else {
+            let to = scratch(shard, slot, from.dtype())?;
+            self.calls.push(Call::ReduceScatter { from, to: to.clone() });
+            vec![to]
+        };
+        for (index, from) in terms.into_iter().enumerate() {
+            let (to, adds) = (shard.clone(), *accumulate || index > 0);
+            self.finishes.push(if adds { Finish::Add { from, to } } else { Finish::Convert { from, to } });
+        }
+        let own = length.saturating_sub(rank * slot).min(slot);
+        self.finishes.push(Finish::Zero(shard.view(own, &[slot - own])?));
         Ok(())
+    }
+
+    /// Sends each member its slot of `full`, and returns where this member's slot from each one will be.
+    fn swap_slots(&mut self, full: &Tensor, rank: usize, size: usize) -> Result<Vec<Tensor>> {
+        let slot = full.len() / size;
+        let term = |peer: usize| {
+            let from = full.view(peer * slot, &[slot])?;
+            if peer == rank {
+                return Ok(from);
+            }
+            let to = scratch(full, slot, full.dtype())?;
+            self.calls.extend([Call::Send { from, peer }, Call::Receive { to: to.clone(), peer }]);
+            Ok(to)
+        };
+        (0..size).map(term).collect()
     }
 
     fn all_reduce(&mut self, input: &Tensor, output: &Tensor, op: ReduceOp, size: usize) -> Result<()> {

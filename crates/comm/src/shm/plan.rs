@@ -84,7 +84,7 @@ impl<'a> Round<'a> {
     }
 
     fn reduce_scatter(&mut self, part: &'a ReducePart, sources: Vec<usize>) {
-        let ReducePart { full, length, shard, accumulate } = part;
+        let ReducePart { full, length, shard, accumulate, .. } = part;
         let (target, mut padding) = (shard.dtype(), Span::of(shard));
         // Only f32 parts can be absent.
         let source = full.as_ref().map_or(DType::F32, Tensor::dtype);

@@ -113,8 +113,9 @@ fn fused_results(cpu: &'static Cpu) -> Vec<f64> {
     results.extend([out, loss.losses, loss.hidden_gradient.unwrap(), loss.weight_gradient.unwrap()]);
 
     let (counts, experts) = ([0, 1, 40, 3, 0, 9, 17], random(cpu, 7, &[7, 65, 33], DType::F32));
-    let mixed = grouped_linear(&hidden, Factor::transposed(&experts), &counts, FRESH).unwrap();
-    results.extend([grouped_weight_gradient(&hidden, &mixed, &counts, FRESH).unwrap(), mixed]);
+    let groups = Groups { counts: &counts, independent: false };
+    let mixed = grouped_linear(&hidden, Factor::transposed(&experts), groups, FRESH).unwrap();
+    results.extend([grouped_weight_gradient(&hidden, &mixed, groups, FRESH).unwrap(), mixed]);
     results.iter().flat_map(values).collect()
 }
 

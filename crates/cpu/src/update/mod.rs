@@ -2,18 +2,20 @@
 
 mod denormals;
 mod rules;
+mod squares;
 mod step;
 
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
-use bytemuck::Pod;
-use shardline_core::ops::update::{Update, UpdateKernels};
+use shardline_core::ops::update::{SquareSum, Update, UpdateKernels};
 use shardline_core::{DType, Result, Tensor};
 
 use crate::Cpu;
-use crate::buffer::{Output, read};
-use crate::simd::{dispatch, prefetch};
+use crate::buffer::read;
+use crate::simd::dispatch;
 use denormals::Flushing;
+use squares::squared_sum;
 
 /// Elements per task: long enough for the hardware's prefetch to settle.
 const BLOCK: usize = 1 << 16;
@@ -45,45 +47,21 @@ impl Blocks {
     }
 }
 
-/// The compiler turns the fixed set of sums into f64 vectors. An f32's square is exact in them and cannot overflow.
-#[inline(always)]
-fn squared_sum<T: Pod + Into<f64>>(values: &[T]) -> f64 {
-    const SUMS: usize = 32;
-    const AHEAD: usize = 1024;
-    let mut sums = [0.0; SUMS];
-    let (body, rest) = values.as_chunks::<SUMS>();
-    let mut padded = [T::zeroed(); SUMS];
-    padded[..rest.len()].copy_from_slice(rest);
-    for chunks in [body, &[padded]] {
-        for chunk in chunks {
-            for line in [0, SUMS / 2] {
-                prefetch(chunk.as_ptr().wrapping_add(AHEAD + line));
-            }
-            for lane in 0..SUMS {
-                let value: f64 = chunk[lane].into();
-                sums[lane] += value * value;
-            }
-        }
-    }
-    sums.iter().sum()
-}
-
 impl UpdateKernels for Cpu {
-    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<SquareSum>> {
         let blocks = Blocks::of(tensors.iter().map(|tensor| tensor.len()));
-        let mut partial = self.scratch::<f64>(blocks.count)?;
-        let output = Output::from_slice(&mut partial);
+        let sums: Vec<_> = tensors.iter().map(|_| Mutex::new(SquareSum::default())).collect();
         self.pool().run(blocks.count, |block, _| {
             let _flushing = Flushing::begin();
             let (index, range) = blocks.locate(block);
-            // SAFETY: each task writes the one element that has its number.
-            let sum = unsafe { &mut output.slice(block..block + 1)[0] };
-            *sum = match tensors[index].dtype() {
+            let part = match tensors[index].dtype() {
                 DType::F64 => dispatch!(self.isa(), _V => squared_sum::<f64>(&read(tensors[index])[range])),
                 _ => dispatch!(self.isa(), _V => squared_sum::<f32>(&read(tensors[index])[range])),
             };
+            let mut sum = sums[index].lock().unwrap_or_else(PoisonError::into_inner);
+            *sum = sum.plus(part);
         });
-        Ok(blocks.tensors.into_iter().map(|(_, numbers)| partial[numbers].iter().sum()).collect())
+        Ok(sums.into_iter().map(|sum| sum.into_inner().unwrap_or_else(PoisonError::into_inner)).collect())
     }
 
     fn update(&self, updates: &[&Update]) -> Result<()> {

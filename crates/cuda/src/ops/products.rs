@@ -118,7 +118,9 @@ impl ProductKernels for Cuda {
         }
         let largest = (0..batch.count).map(batch.part).map(|part| part.rows.max(part.depth).max(part.columns)).max();
         ensure!(largest <= Some(MAX_SIZE), Shape, "cuda: a matrix has 2^31 rows or columns; use smaller tensors");
-        let Some(strides) = even_strides(batch) else { return self.multiply_grouped(batch) };
+        let Some(strides) = even_strides(batch).filter(|_| !batch.independent) else {
+            return self.multiply_grouped(batch);
+        };
         let mut held = lock(&self.multiplier);
         let multiplier = match &mut *held {
             Some(multiplier) => multiplier,

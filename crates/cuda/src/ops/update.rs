@@ -1,6 +1,6 @@
 use shardline_core::ops::general::StorageKernels;
 use shardline_core::ops::update::formula::{self, Adam, Adan, Average, RmsProp, Sgd};
-use shardline_core::ops::update::{self, UpdateKernels};
+use shardline_core::ops::update::{self, SquareSum, UpdateKernels};
 use shardline_core::{DType, Result, Tensor};
 
 use crate::launch::{Array, Grid, PACK, array, launch, pointer};
@@ -123,7 +123,7 @@ impl Cuda {
 }
 
 impl UpdateKernels for Cuda {
-    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<SquareSum>> {
         // Ranks vote after this call, so whatever could fail in the update must fail here.
         ["update", "storage"].into_iter().try_for_each(|name| lock(&self.kernels).module(name).map(drop))?;
         let entries: Vec<_> = tensors
@@ -131,13 +131,14 @@ impl UpdateKernels for Cuda {
             .map(|&tensor| (Summed { values: array(tensor), length: tensor.len() }, tensor.len()))
             .collect();
         let blocks = || tensors.iter().map(|tensor| tensor.len().div_ceil(SUMMED_PER_BLOCK));
-        let sums = self.empty(&[blocks().sum()], DType::F64)?;
+        let sums = self.empty(&[blocks().sum(), 3], DType::I64)?;
         let mut address = pointer(&sums);
         for (table, grid) in tables(&entries, SUMMED_PER_BLOCK) {
             launch!(self, "update/squared_sums", grid, table, address)?;
-            address += grid.blocks[0] * size_of::<f64>();
+            address += grid.blocks[0] * size_of::<[i64; 3]>();
         }
-        let mut sums = sums.to_vec::<f64>()?.into_iter();
+        let sums = sums.to_vec::<i64>()?;
+        let mut sums = sums.as_chunks().0.iter().map(|&[bin, high, low]| SquareSum::new(bin, high, low));
         Ok(blocks().map(|count| sums.by_ref().take(count).sum()).collect())
     }
 

@@ -71,14 +71,15 @@ pub struct ReduceHandles {
     pub length: f64,
     pub shard: Handle,
     pub accumulate: bool,
+    pub ordered: bool,
 }
 
 #[napi]
 pub fn start_reduce(group: &External<NativeGroup>, label: String, parts: Vec<ReduceHandles>) -> Result<WorkHandle> {
     guard(|| {
-        let part = |ReduceHandles { full, length, shard, accumulate }| {
+        let part = |ReduceHandles { full, length, shard, accumulate, ordered }| {
             let (full, length, shard) = (optional_tensor(full)?, size("a length", length)?, tensor(shard)?);
-            Ok(ReducePart { full, length, shard, accumulate })
+            Ok(ReducePart { full, length, shard, accumulate, ordered })
         };
         let parts = parts.into_iter().map(part).collect::<core::Result<_>>()?;
         Ok(hold((group.start_reduce(&label, parts)?, Vec::new())))

@@ -39,6 +39,8 @@ pub struct Batch<'a> {
     pub out: &'a Tensor,
     /// Whether to add to what `out` holds.
     pub accumulate: bool,
+    /// Whether each part must round as it would among any other parts, even if a faster kernel suits these.
+    pub independent: bool,
     pub count: usize,
     pub part: &'a (dyn Fn(usize) -> Part + Sync),
 }
@@ -57,6 +59,7 @@ pub(super) struct Request<'a> {
     pub factors: [Factor<'a>; 2],
     pub bias: Option<&'a Tensor>,
     pub shape: &'a [usize],
+    pub independent: bool,
     pub count: usize,
     pub part: &'a (dyn Fn(usize) -> Part + Sync),
 }
@@ -64,7 +67,7 @@ pub(super) struct Request<'a> {
 impl Request<'_> {
     /// Checks devices and types, and returns the tensor that was written. The caller has checked the factors' shapes.
     pub fn run(self, destination: Destination) -> Result<Tensor> {
-        let Self { op, factors: [left, right], bias, shape, count, part } = self;
+        let Self { op, factors: [left, right], bias, shape, independent, count, part } = self;
         let (out, accumulate) = match destination {
             Destination::New(dtype) => (Tensor::empty(left.tensor.device(), shape, dtype)?, false),
             Destination::AddTo(out) => (out.clone(), true),
@@ -77,7 +80,7 @@ impl Request<'_> {
         let allowed: &[DType] = if left.tensor.dtype() == DType::F64 { &[DType::F64] } else { &DType::COMPUTE };
         inputs().chain([&out]).try_for_each(|tensor| check::dtype(op, "an operand", tensor, allowed))?;
         if !out.is_empty() {
-            device.multiply(&Batch { left, right, bias, out: &out, accumulate, count, part })?;
+            device.multiply(&Batch { left, right, bias, out: &out, accumulate, independent, count, part })?;
         }
         Ok(out)
     }

@@ -107,7 +107,8 @@ impl Targets {
 /// `[rows, depth] · [depth, columns]`, where the types may differ.
 fn product(factors: [Factor; 2], [rows, depth, columns]: [usize; 3], destination: Destination) -> Result<Tensor> {
     let part = |_| Part { rows, depth, columns, starts: [0; 3] };
-    Request { op: OP, factors, bias: None, shape: &[rows, columns], count: 1, part: &part }.run(destination)
+    Request { op: OP, factors, bias: None, shape: &[rows, columns], independent: false, count: 1, part: &part }
+        .run(destination)
 }
 
 impl LinearCrossEntropy<'_> {

@@ -5,6 +5,14 @@ use crate::{Result, Tensor, check, ensure};
 
 const OP: &str = "groupedLinear";
 
+#[derive(Clone, Copy)]
+pub struct Groups<'a> {
+    /// The rows of each.
+    pub counts: &'a [usize],
+    /// See [`Batch::independent`](super::Batch::independent).
+    pub independent: bool,
+}
+
 /// The first row of each group.
 fn first_rows(counts: &[usize], x: &Tensor) -> Result<Vec<usize>> {
     let mut total = 0usize;
@@ -19,7 +27,8 @@ fn first_rows(counts: &[usize], x: &Tensor) -> Result<Vec<usize>> {
 }
 
 /// Multiplies each group of `x [rows, in]` by its matrix of `weight`: `[groups, out, in]` as a transposed factor.
-pub fn grouped_linear(x: &Tensor, weight: Factor, counts: &[usize], destination: Destination) -> Result<Tensor> {
+pub fn grouped_linear(x: &Tensor, weight: Factor, groups: Groups, destination: Destination) -> Result<Tensor> {
+    let Groups { counts, independent } = groups;
     let ([rows, depth], matrices) = (check::dims(OP, "x", x, "[rows, in]")?, weight.tensor);
     let [count, first, second] = check::dims(OP, "weight", matrices, "[groups, out, in]")?;
     let [weight_depth, columns] = if weight.transposed { [second, first] } else { [first, second] };
@@ -33,11 +42,12 @@ pub fn grouped_linear(x: &Tensor, weight: Factor, counts: &[usize], destination:
         Part { rows: counts[group], depth, columns, starts }
     };
     let factors = [Factor::plain(x), weight];
-    Request { op: OP, factors, bias: None, shape: &[rows, columns], count, part: &part }.run(destination)
+    Request { op: OP, factors, bias: None, shape: &[rows, columns], independent, count, part: &part }.run(destination)
 }
 
 /// The gradient `[groups, out, in]` of the weight. A group without rows gets zeros.
-pub fn grouped_weight_gradient(x: &Tensor, dy: &Tensor, counts: &[usize], destination: Destination) -> Result<Tensor> {
+pub fn grouped_weight_gradient(x: &Tensor, dy: &Tensor, groups: Groups, destination: Destination) -> Result<Tensor> {
+    let Groups { counts, independent } = groups;
     let ([tokens, columns], [_, rows]) =
         (check::dims(OP, "x", x, "[rows, in]")?, check::dims(OP, "dy", dy, "[rows, out]")?);
     check::shape(OP, "dy", dy, &[tokens, rows])?;
@@ -47,5 +57,6 @@ pub fn grouped_weight_gradient(x: &Tensor, dy: &Tensor, counts: &[usize], destin
         Part { rows, depth: counts[group], columns, starts }
     };
     let factors = [Factor::transposed(dy), Factor::plain(x)];
-    Request { op: OP, factors, bias: None, shape: &[count, rows, columns], count, part: &part }.run(destination)
+    Request { op: OP, factors, bias: None, shape: &[count, rows, columns], independent, count, part: &part }
+        .run(destination)
 }

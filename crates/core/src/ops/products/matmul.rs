@@ -34,7 +34,8 @@ pub fn matmul(a: Factor, b: Factor, destination: Destination) -> Result<Tensor> 
         let starts = [start(a_leading, rows * depth), start(b_leading, depth * columns), index * rows * columns];
         Part { rows, depth, columns, starts }
     };
-    Request { op: OP, factors: [a, b], bias: None, shape: &shape, count, part: &part }.run(destination)
+    Request { op: OP, factors: [a, b], bias: None, shape: &shape, independent: false, count, part: &part }
+        .run(destination)
 }
 
 /// `x [..., in] · weight + bias`. A weight that is stored as `[out, in]` is a transposed factor.
@@ -53,5 +54,6 @@ pub fn linear(x: &Tensor, weight: Factor, bias: Option<&Tensor>) -> Result<Tenso
     let (shape, rows) = ([leading, &[columns]].concat(), leading.iter().product());
     let part = |_| Part { rows, depth, columns, starts: [0; 3] };
     let factors = [Factor::plain(x), weight];
-    Request { op: OP, factors, bias, shape: &shape, count: 1, part: &part }.run(Destination::New(x.dtype()))
+    Request { op: OP, factors, bias, shape: &shape, independent: false, count: 1, part: &part }
+        .run(Destination::New(x.dtype()))
 }

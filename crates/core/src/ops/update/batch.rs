@@ -1,4 +1,4 @@
-use super::{Algorithm, Update, check_amount};
+use super::{Algorithm, SquareSum, Update, check_amount};
 use crate::{DType, DeviceRef, Result, Tensor, check, ensure};
 
 /// What an optimizer keeps for one slot of a parameter.
@@ -104,7 +104,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Each slot's sum of squared gradient elements, padding aside; `None` where it has no gradient.
-    pub fn squared_sums(&self) -> Result<Vec<Option<f64>>> {
+    pub fn squared_sums(&self) -> Result<Vec<Option<SquareSum>>> {
         let mut sums = vec![None; self.slots.len()];
         for &device in &self.devices {
             let mut gradients = Vec::new();

@@ -3,9 +3,11 @@
 mod algorithm;
 mod batch;
 pub mod formula;
+mod squares;
 
 pub use algorithm::{Algorithm, Rule, check_amount};
 pub use batch::{Batch, Slot, State};
+pub use squares::SquareSum;
 
 use crate::{Result, Tensor};
 
@@ -27,8 +29,8 @@ pub struct Update<'a> {
 }
 
 pub trait UpdateKernels {
-    /// The sum of squares of each f32 or f64 tensor, accumulated in f64.
-    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;
+    /// The sum of squares of each f32 or f64 tensor.
+    fn squared_sums(&self, tensors: &[&Tensor]) -> Result<Vec<SquareSum>>;
 
     /// Runs all updates in one launch. It allocates no device memory, so only a broken device can make it fail.
     fn update(&self, updates: &[&Update]) -> Result<()>;

@@ -1,5 +1,5 @@
 use napi_derive::napi;
-use shardline_core::ops::products::{self as ops, Destination, Factor};
+use shardline_core::ops::products::{self as ops, Destination, Factor, Groups};
 use shardline_core::{self as core, Tensor};
 
 use crate::boundary::{DTypeName, Handle, Result, guard, optional_tensor, register, sizes, tensor};
@@ -51,11 +51,13 @@ pub fn grouped_linear(
     weight: Handle,
     transposed: bool,
     counts: &[f64],
+    independent: bool,
     destination: ProductDestination,
 ) -> Result<Option<Handle>> {
     destination.receive(|destination| {
         let weight = Factor { tensor: &tensor(weight)?, transposed };
-        ops::grouped_linear(&tensor(x)?, weight, &sizes("groupedLinear: a count", counts)?, destination)
+        let counts = &sizes("groupedLinear: a count", counts)?;
+        ops::grouped_linear(&tensor(x)?, weight, Groups { counts, independent }, destination)
     })
 }
 
@@ -64,9 +66,11 @@ pub fn grouped_weight_gradient(
     x: Handle,
     dy: Handle,
     counts: &[f64],
+    independent: bool,
     destination: ProductDestination,
 ) -> Result<Option<Handle>> {
     destination.receive(|destination| {
-        ops::grouped_weight_gradient(&tensor(x)?, &tensor(dy)?, &sizes("groupedLinear: a count", counts)?, destination)
+        let counts = &sizes("groupedLinear: a count", counts)?;
+        ops::grouped_weight_gradient(&tensor(x)?, &tensor(dy)?, Groups { counts, independent }, destination)
     })
 }
