@@ -9,12 +9,14 @@ import { benchComm } from './bench/comm.js';
 import { writeModel } from './bench/model.js';
 import { benchOptimizer } from './bench/optimizer.js';
 import { findPeer } from './bench/peer.js';
+import { benchReproducible } from './bench/reproducible.js';
 import { benchScaling } from './bench/scaling.js';
 import { benchStep } from './bench/step.js';
 import { benchLength, benchQlora, benchStart } from './bench/whole-runs.js';
 import { WORKLOADS } from './bench/workloads.js';
 
 const BENCHMARKS = {
+  reproducible: benchReproducible,
   start: benchStart,
   length: benchLength,
   optimizer: benchOptimizer,

@@ -9,7 +9,9 @@ import { WORKLOADS } from './workloads.js';
 
 const RATE = 1e-4;
 
-function ours({ microBatchSize: _, ...run }, layout, out) {
+export const layoutOf = (ranks, { cores }) => ({ ranks, threads: Math.max(1, Math.floor(cores / ranks)) });
+
+export function ours({ microBatchSize: _, ...run }, layout, out) {
   const fixed = { lr: RATE, schedule: 'constant', shuffle: false, device: 'cpu', checkpoints: false, routerAuxLoss: 0 };
   const options = { ...run, ...layout, ...fixed, steps: 1000, profile: true, out };
   return new Stepper('Shardline', [[process.execPath, beside('step-host.js'), JSON.stringify(options)]]);
@@ -29,10 +31,10 @@ function checkSameWork(own, peer) {
 }
 
 /** The first step pays for memory and compiling, and its time is left out. */
-const secondsOf = ({ steps }) => steps.slice(1).map(({ seconds }) => seconds);
-const peakOf = ({ steps }) => Math.max(...steps.slice(1).map(({ gibibytes }) => gibibytes));
-const spread = (values, digits) =>
-  `${median(values).toFixed(digits)} (${Math.min(...values).toFixed(digits)}–${Math.max(...values).toFixed(digits)})`;
+export const secondsOf = ({ steps }) => steps.slice(1).map(({ seconds }) => seconds);
+export const peakOf = ({ steps }) => Math.max(...steps.slice(1).map(({ gibibytes }) => gibibytes));
+export const spread = (values, digits) =>
+  `${median(values).toFixed(digits)} (${Math.min(...values).toFixed(digits)} to ${Math.max(...values).toFixed(digits)})`;
 
 async function alternate(steppers, steps) {
   const limits = [];
@@ -47,9 +49,9 @@ async function alternate(steppers, steps) {
 
 async function measureWorkload(setting, name) {
   const { prepare, ranks, expertParallel, speed, memory } = WORKLOADS[name];
-  const { cores, scratch, steps, quick, alone, profile } = setting;
+  const { scratch, steps, quick, alone, profile } = setting;
   const { run, modes, operations, tokensOf } = await prepare(setting);
-  const [layout, out] = [{ ranks, threads: Math.max(1, Math.floor(cores / ranks)) }, join(scratch, `run-${name}`)];
+  const [layout, out] = [layoutOf(ranks, setting), join(scratch, `run-${name}`)];
   const chosen = Object.entries(modes).slice(0, alone ? 0 : quick ? 1 : undefined);
   const own = ours(run, { ...layout, expertParallel }, out);
   const peers = chosen.map((mode) => theirs(setting, run, layout, mode));
