@@ -16,9 +16,9 @@ const mesh = new sl.Mesh(group);
 using model = sl.shardDecoder(decoder.train(false), mesh); // Without dropout, as the reference is.
 using optimizer = new sl.Optimizer([{ parameters: model.parameters(), algorithm: sl.adamw(), lr: 1e-4 }], { group });
 
-const reading = { tokenizer: () => decoder.tokenizer(), maxLength: 512, vocabularySize: decoder.config.vocabularySize };
+const reading = { model: decoder, maxLength: 512 };
 const { examples } = await sl.loadExamples([chosen, rejected], reading);
-const pairs = (await sl.loadExamples([chosen], reading)).examples.length;
+const pairs = (await sl.loadExamples(chosen, reading)).examples.length;
 if (examples.length !== 2 * pairs) throw new Error('CHOSEN and REJECTED must have the same number of rows');
 
 /** This rank's pairs of each step, packed with each chosen example before its rejected one. */

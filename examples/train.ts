@@ -15,9 +15,7 @@ const parameters = model.parameters();
 using window = new sl.Accumulator(parameters);
 using optimizer = new sl.Optimizer([{ parameters, algorithm: sl.adamw(), lr: 1e-4 }], { group, clipNorm: 1 });
 
-const { vocabularySize, maxPositions } = decoder.config;
-const reading = { tokenizer: () => decoder.tokenizer(), maxLength: Math.min(2048, maxPositions), vocabularySize };
-const { examples } = await sl.loadExamples([data], reading);
+const { examples } = await sl.loadExamples(data, { model: decoder });
 const batches = new sl.Batches(examples, { batchSize: 8 });
 
 for (let step = 0; step < batches.stepsIn(1); step++) {

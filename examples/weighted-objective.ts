@@ -26,12 +26,7 @@ function objective({ hidden, head, targets, boundaries }: sl.HeadInput): sl.nn.L
   return { values: sl.ops.mul(losses, weights), normalizers: weights, valid: sl.ops.ne(sl.tensor(targets), -100) };
 }
 
-const { vocabularySize } = decoder.config;
-const { examples } = await sl.loadExamples([data], {
-  tokenizer: () => decoder.tokenizer(),
-  maxLength: 512,
-  vocabularySize,
-});
+const { examples } = await sl.loadExamples(data, { model: decoder, maxLength: 512 });
 const batches = new sl.Batches(examples, { batchSize: 5 });
 
 for (let step = 0; step < STEPS; step++) {

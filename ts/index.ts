@@ -1,19 +1,26 @@
+/// <reference lib="esnext.disposable" preserve="true" />
+// The public API. Every name here must keep working, so api/shardline.api.md records them, and `npm run lint` compares.
+// A class that only the library may construct is exported as a type alone.
 export {
   Batches,
   type BatchItem,
+  type BatchOptions,
   cutMicrobatches,
-  type DataReport,
-  type Examples,
-  type LoadedExamples,
-  loadExamples,
+  type ExampleLengths,
+  type PackedExamples,
   pack,
-  renderPrompt,
-} from './data/index.js';
-export { CompletedLoss } from './distributed/completed-loss.js';
+} from './data/batches.js';
+export { type ChatMessage, type PromptOptions, renderPrompt } from './data/chat-template.js';
+export type { Example, Examples } from './data/examples.js';
+export type { LoadedExamples } from './data/load.js';
+export { type LoadExamplesOptions, loadExamples } from './data/load-examples.js';
+export type { DataReport } from './data/report.js';
+export type { CompletedLoss, Denominator } from './distributed/completed-loss.js';
 export { CompletionError } from './distributed/completion.js';
-export { Group } from './distributed/group.js';
+export type { Group, Reduction } from './distributed/group.js';
 export { type LaunchOptions, type LaunchResult, launch } from './distributed/launch.js';
 export {
+  type CompletionOptions,
   HybridContext,
   type HybridContextOptions,
   LossContext,
@@ -22,43 +29,130 @@ export {
 export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
 export type { ScopedGroup } from './distributed/scoped-group.js';
 export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding.js';
-export { isLaunched, world } from './distributed/world.js';
+export { isLaunched, type Transport, type WorldOptions, world } from './distributed/world.js';
 export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapter.js';
 export { loadAdapter } from './models/adapter-load.js';
 export { type SaveAdapterOptions, saveAdapter } from './models/adapter-save.js';
-export { Decoder } from './models/decoder.js';
-export type { DecoderConfig } from './models/decoder-config.js';
+export {
+  type Block as DecoderLayer,
+  Decoder,
+  type DecoderInput,
+  type DecoderOutput,
+  type Head as DecoderHead,
+  type Input as DecoderEmbedding,
+  type LayerInput,
+} from './models/decoder.js';
+export type { DecoderConfig, LayerConfig, PositionConfig } from './models/decoder-config.js';
 export { type GenerateOptions, generate } from './models/generate.js';
-export { HubError } from './models/hub.js';
-export { type LoadOptions, loadDecoder } from './models/load.js';
+export { type DownloadProgress, HubError, type HubFailure } from './models/hub.js';
+export { type LoadDecoderOptions, loadDecoder } from './models/load.js';
 export type { PretrainedDecoder } from './models/pretrained.js';
-export { type SaveOptions, saveDecoder } from './models/save.js';
-export { Tokenizer } from './models/tokenizer.js';
-export { type ErrorCode, ShardlineError } from './native/index.js';
+export type { SamplingOptions } from './models/sampling.js';
+export { type SaveDecoderOptions, saveDecoder } from './models/save.js';
+export type { TextOptions } from './models/text-files.js';
+export {
+  type DecodeOptions,
+  type DecodeStream,
+  type EncodeOptions,
+  type Encoding,
+  Tokenizer,
+} from './models/tokenizer.js';
+export { type ErrorCode, ShardlineError } from './native/errors.js';
 export * as nn from './nn.js';
 export * as ops from './ops.js';
-export { Accumulator, type AccumulatorOptions, type FinishedWindow } from './optim/accumulator.js';
-export * from './optim/index.js';
-export type { Batch, PackedBatch, PaddedBatch } from './parallel/batch.js';
 export {
+  Accumulator,
+  type AccumulatorOptions,
+  type FinishedWindow,
+  type MicrobatchLoss,
+  type Share,
+  type WindowTotals,
+} from './optim/accumulator.js';
+export {
+  type AdagradOptions,
+  type AdamOptions,
+  type AdanOptions,
+  type Algorithm,
+  type AlgorithmDefinition,
+  type AlgorithmOptions,
+  adagrad,
+  adam,
+  adamw,
+  adan,
+  type CommonAlgorithmOptions,
+  defineAlgorithm,
+  type Elements,
+  type ElementwiseUpdate,
+  type RmspropOptions,
+  rmsprop,
+  type SgdOptions,
+  sgd,
+} from './optim/algorithms.js';
+export type { Clip, ParameterGroup, ParameterGroupOptions } from './optim/groups.js';
+export { Optimizer, type OptimizerOptions, type StepOptions, type StepResult } from './optim/optimizer.js';
+export {
+  type DecayOptions,
+  Schedule,
+  type ScheduleDefinition,
+  schedules,
+  type WarmupOptions,
+} from './optim/schedules.js';
+export type { ParameterState, StateForm } from './optim/state.js';
+export {
+  type Batch,
+  type PackedBatch,
+  type PaddedBatch,
+  type Rows,
+  rowsOf,
+  type TargetOptions,
+} from './parallel/batch.js';
+export {
+  type ForwardOptions,
   type HeadInput,
   type LayerCall,
   type LossOptions,
+  type ShardDecoderOptions,
   type ShardedDecoder,
   shardDecoder,
 } from './parallel/sharded-decoder.js';
 export { capture, captureAsync, type PendingRecord } from './records/capture.js';
-export type { CaptureOptions, Training } from './records/contents.js';
+export type { CaptureOptions, HasParameters, Training } from './records/contents.js';
 export { type Restored, type RestoreOptions, restore } from './records/restore.js';
-export * from './tensor/index.js';
-export type { Callbacks } from './trainer/callbacks.js';
+export { type BackwardOptions, backward } from './tensor/backward.js';
+export {
+  type MemoryUse,
+  memoryUse,
+  resetPeakMemory,
+  setDefaultDevice,
+  setMemoryLimit,
+  setTf32,
+  setThreads,
+} from './tensor/device.js';
+export { type TensorOptions, type TensorValues, tensor } from './tensor/from-values.js';
+export {
+  type BackwardCall,
+  type FunctionDefinition,
+  type GradientOf,
+  type Outputs,
+  withGradient,
+} from './tensor/function.js';
+export { noGrad } from './tensor/grad-mode.js';
+export { Gradients, type Variable } from './tensor/gradients.js';
+export type { GradientTarget, InputGradient, Saved } from './tensor/graph.js';
+export { type Owned, scope } from './tensor/ownership.js';
+export { recompute } from './tensor/recompute.js';
+export { type Device, type DType, type HostArray, type Shape, Tensor } from './tensor/tensor.js';
+export type { TrainerCallbacks } from './trainer/callbacks.js';
 export type { Evaluation } from './trainer/evaluate.js';
 export type { EvalMetrics, RunEvent, StepMetrics } from './trainer/events.js';
-export { type ExportOptions, exportCheckpoint } from './trainer/export.js';
 export { type CheckpointSummary, inspectCheckpoint } from './trainer/inspect.js';
-export type { EvalOptions, TrainOptions } from './trainer/options.js';
-export { type Plan, type PlanOptions, plan } from './trainer/plan/index.js';
+export type {
+  EvalOptions,
+  ExportOptions,
+  GenerateTextOptions,
+  ModelOptions,
+  TrainOptions,
+} from './trainer/job-options.js';
 export type { TrainResult } from './trainer/run-result.js';
-export { type GenerateTextOptions, generateText } from './trainer/sample.js';
 export { Interrupted } from './trainer/signals.js';
-export { evaluate, type RunOptions, Trainer } from './trainer/trainer.js';
+export { evaluate, exportCheckpoint, generateText, type RunOptions, Trainer } from './trainer/trainer.js';

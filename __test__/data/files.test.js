@@ -81,7 +81,7 @@ test('bad rows can be skipped, and each is counted with its line and cause', asy
   );
   t.regex(report.notes.map(({ detail }) => detail).join(), /valid JSON.*not valid text.*longer than.*999.*"other"/);
   t.regex(report.warnings[0], /^5 of 7 rows were bad, and were skipped .*line 1: the row is not valid JSON/);
-  await refused(t, [{ other: 1 }], /1 of 1 rows were bad.*--columns/, { skipBadRows: true });
+  await refused(t, [{ other: 1 }], /1 of 1 rows were bad.*`columns`/, { skipBadRows: true });
   const chats = [{ text: 'a' }, { instruction: 'Q', output: 'A' }];
   await refused(t, chats, /not valid Jinja/, { skipBadRows: true, chatTemplate: '{% if' });
 });
@@ -132,4 +132,15 @@ test('a long text has the tokens that it has when encoded whole', async (t) => {
     const whole = [...using.encode(text.replaceAll('\r', '')), 256];
     t.is(arrays.flatMap(({ tokens }) => tokens).join(), whole.join());
   }
+});
+
+test('loadExamples takes its limits from a model or a tokenizer, and says when it has neither', async (t) => {
+  const path = join(scratchFolder(t), 'data.jsonl');
+  writeFileSync(path, jsonLines([{ text: 'x'.repeat(3000) }]));
+  const tokenizer = byteTokenizer(t);
+  const model = { tokenizer: () => tokenizer, config: { maxPositions: 16, vocabularySize: 258 } };
+  const lengthWith = async (options) => (await loadExamples(path, options)).examples.lengthOf(0);
+  t.deepEqual(await Promise.all([{ tokenizer }, { model }, { model, maxLength: 5 }].map(lengthWith)), [2048, 16, 5]);
+  await t.throwsAsync(loadExamples(path), { message: /has no tokenizer; give `model` or `tokenizer`/ });
+  await t.throwsAsync(loadExamples(path, { vocabularySize: 258 }), { message: /has no tokenizer/ });
 });

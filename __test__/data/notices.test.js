@@ -17,7 +17,7 @@ test('a template that leaves a tool call out gets a warning, and one that writes
 
 test('answers within a prompt, and rows under a title, get a hint', async (t) => {
   const rows = [{ prompt: turns('Q', 'A', 'R'), completion: 'B' }];
-  t.regex((await load(t, rows)).report.hints.join(), /--train-on last/);
+  t.regex((await load(t, rows)).report.hints.join(), /`trainOn` last/);
   t.deepEqual((await load(t, rows, { trainOn: 'last' })).report.hints, []);
   t.regex((await load(t, 'Title\n{"text": "a"}\n', { name: 'a.txt' })).report.hints.join(), /read as plain text/);
 });

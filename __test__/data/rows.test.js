@@ -22,7 +22,7 @@ test('text ends in one EOS, and a prompt is not a target', async (t) => {
   ];
   const { texts, report } = await load(t, [{ text: 'ab' }, { text: 'ab<|end|>' }, ...pairs]);
   t.deepEqual(texts, ['a«b<|end|>»', 'a«b<|end|>»', 'p🙂«c<|end|>»', 'p«<|end|>»', '6*7=«42<|end|>»']);
-  t.regex(report.hints.join(), /^[^;]*--as-chat/);
+  t.regex(report.hints.join(), /^[^;]*`asChat`/);
 });
 
 test('BOS appears once, whether the tokenizer or the template writes it', async (t) => {
@@ -132,7 +132,7 @@ test('columns maps names, and wins over standard ones', async (t) => {
   await refused(t, rows, /line 1: .*"answer".* needs "question" and "anser"/, {
     columns: { ...columns, completion: 'anser' },
   });
-  await refused(t, rows, /--columns maps "question", which is not a field/, { columns: { question: 'prompt' } });
+  await refused(t, rows, /`columns` maps "question", which is not a field/, { columns: { question: 'prompt' } });
   await refused(t, [{ input_ids: [1, 2] }], /needs "input_ids" and "mask"/, { columns: { labels: 'mask' } });
 });
 
@@ -144,12 +144,12 @@ test('cutting is counted, and warns when it takes every target', async (t) => {
   t.regex(report.warnings[0], /^2 of 3 rows lost their end .* has 22 tokens/);
   t.regex(report.warnings[1], /^1 of 3 rows lost every target .*line 2/);
   t.regex(report.warnings[2], /^1 of 3 rows had no target .*line 3/);
-  await refused(t, [long], /no target at all.*--max-length/, { maxLength: 16 });
+  await refused(t, [long], /no target at all.*`maxLength`/, { maxLength: 16 });
 });
 
 test('a bad row is refused with its file, line and cause', async (t) => {
   for (const [row, cause] of [
-    [{ id: 'x', q: 'Q', a: 'A' }, /fields "id", "q", "a".*--columns prompt=q,completion=a/],
+    [{ id: 'x', q: 'Q', a: 'A' }, /fields "id", "q", "a".*`columns` prompt=q,completion=a/],
     [{ Text: 'a', TEXT: 'b' }, /two fields are named "text"/],
     [{ text: null }, /"text" \(null\)/],
     [{ text: ['a'] }, /"text" is a list, but must be a string/],

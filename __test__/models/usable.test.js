@@ -95,7 +95,7 @@ test("without --chat-template the model's files are kept, and a run without chec
   const { '/config.json': _, '/model.safetensors': __, ...texts } = hashesOf(at('chat'));
   for (const folder of [at('stock', 'adapter'), at('half')]) t.like(hashesOf(folder), texts);
   t.is(readJson(at('half'), 'config.json').dtype, 'bfloat16');
-  await t.throwsAsync(exportCheckpoint(at('stock', 'adapter'), { out: at('no') }), { message: /add --merge/ });
+  await t.throwsAsync(exportCheckpoint(at('stock', 'adapter'), { out: at('no') }), { message: /add `merge`/ });
   const moved = { out: at('no'), chatTemplate: at('moved.jinja') };
   await t.throwsAsync(exportCheckpoint(at('run'), moved), { code: 'input', message: /moved.jinja is not there/ });
 });

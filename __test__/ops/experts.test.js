@@ -2,6 +2,7 @@ import { readFileSync } from 'node:fs';
 import test from 'ava';
 import * as ops from '../../dist/ops.js';
 import { backward, memoryUse, scope, tensor } from '../../dist/tensor/index.js';
+import { regroupRows } from '../../dist/tensor/ops/routing.js';
 import { fromRows, greatest, range, rowsOf, total } from '../support/arrays.js';
 import { valueProblem } from '../support/op-compare.js';
 import { constant, HALF_AND_SINGLE, indices, input, opTable } from '../support/op-table.js';
@@ -200,7 +201,7 @@ opTable([
         2049,
       ],
     ].map(([counts, width]) => ({ x: input([total(counts.flat()), width]), counts })),
-    op: ({ x, counts }) => ops.regroupRows(x, counts),
+    op: ({ x, counts }) => regroupRows(x, counts),
     reference({ x, counts }) {
       const [rows, groups] = [rowsOf(x), counts.flatMap((list) => list.flatMap((count, b) => Array(count).fill(-b)))];
       return fromRows(

@@ -1,4 +1,5 @@
-import { backward, noGrad, Owned, ops, ShardlineError, scope, tensor } from '../../dist/index.js';
+import { backward, noGrad, ops, ShardlineError, scope, tensor } from '../../dist/index.js';
+import { Owned } from '../../dist/tensor/ownership.js';
 import { balanced, withGrowth } from './balanced.js';
 
 const BLOCK_BYTES = 4096;

@@ -63,10 +63,10 @@ test('the page follows a run through a stop and a resume, with each step once', 
   );
 });
 
-test('after a run has diverged, the page says that it stopped and how many steps it skipped', async (t) => {
+test('after a run has diverged, the page says that it failed and how many steps it skipped', async (t) => {
   const { options } = await tinyRun(t, { steps: 20, optimizer: 'sgd', lr: 1e38, clipNorm: 0 });
   await t.throwsAsync(train(options), { message: /not finite in 5 steps in a row/ });
-  t.is(titleOf(pageOf(options.out)), `run: stopped, step ${metricsOf(options.out).length} of 20`);
+  t.is(titleOf(pageOf(options.out)), `run: failed, step ${metricsOf(options.out).length} of 20`);
   t.regex(pageOf(options.out), /of 20, \d+ skipped/);
 });
 

@@ -198,8 +198,8 @@ test('an export names a base model that has moved or changed', async (t) => {
   const out = at('exported');
   await t.throwsAsync(exportCheckpoint(options.out, { out }), { code: 'input', message: /differs in its weights/ });
   rmSync(options.model, { recursive: true });
-  await t.throwsAsync(exportCheckpoint(options.out, { out }), { message: /if it has moved, give --model/ });
-  await t.throwsAsync(exportCheckpoint(options.out, { out, merge: true }), { message: /--merge is for adapters/ });
+  await t.throwsAsync(exportCheckpoint(options.out, { out }), { message: /if it has moved, give `model`/ });
+  await t.throwsAsync(exportCheckpoint(options.out, { out, merge: true }), { message: /`merge` is for adapters/ });
   await exportCheckpoint(options.out, { out, model: at('moved') });
   t.deepEqual(hashesOf(out), outcomeOf(options.out).files);
 });

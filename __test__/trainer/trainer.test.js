@@ -2,7 +2,7 @@ import { existsSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import ava from 'ava';
-import { evaluate, exportCheckpoint, Interrupted, Trainer } from '../../dist/index.js';
+import { evaluate, exportCheckpoint, generateText, Interrupted, Trainer } from '../../dist/index.js';
 import { startProcess } from '../support/launchers.js';
 import { checkpointsOf, metricsOf, outcomeOf, randomRows, tinyRun, until, writeRows } from './support.js';
 
@@ -151,12 +151,29 @@ test("best/ and a checkpoint's export have the run's chat template, even when it
 test("errors keep their code and name the option, and evaluate's result comes back", async (t) => {
   const { at, options } = await tinyRun(t);
   for (const [mistake, message] of [
-    [{ batchSise: 2 }, /no option --batch-sise; the nearest is --batch-size/],
+    [{ batchSise: 2 }, 'there is no option `batchSise`; the nearest is `batchSize`'],
+    [{ learningRate: 1 }, 'there is no option `learningRate`; use `lr`'],
+    [{ saveEvery: 1, checkpoints: false }, 'give `saveEvery` or `checkpoints: false`, not both'],
+    [{ optimizer: 'a --lr' }, /^`optimizer` is "a --lr", but/],
+    // This one comes from a rank.
+    [{ columns: { question: 'prompt' } }, /^`columns` maps "question"/],
     [{ data: at('absent.jsonl') }, /absent\.jsonl/],
   ])
     await t.throwsAsync(new Trainer({ ...options, ...mistake }).run(), { name: 'ShardlineError', message });
   const asked = { model: options.model, data: options.data };
   t.deepEqual(await evaluate(asked), await evaluate(asked, { inProcess: true }));
+});
+
+test('warnings, and the errors of the other jobs, name options too', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 1, maxLength: 3 });
+  const warnings = [];
+  await new Trainer(options, { onWarning: (message) => warnings.push(message) }).run({ inProcess: true });
+  t.regex(warnings.join(), /Raise `maxLength` to keep more/);
+  await t.throwsAsync(exportCheckpoint(options.out, { out: at('merged'), merge: true }), {
+    message: /^`merge` is for/,
+  });
+  await t.throwsAsync(generateText({ model: options.model, prompt: 'a', topP: 2 }).next(), { message: /^`topP` is 2/ });
+  await t.throwsAsync(evaluate({ model: options.model }), { message: '`data` is required' });
 });
 
 test('an abort while the data is tokenized ends a run before it has begun', async (t) => {

@@ -2,7 +2,8 @@ import { cpus } from 'node:os';
 import { Command } from 'commander';
 import { messageOf, native } from '../native/index.js';
 import { choosePlacement, problemWith } from '../trainer/placement.js';
-import { formatBytes, hostMemory } from '../trainer/plan/machine.js';
+import { hostMemory } from '../trainer/plan/machine.js';
+import { formatBytes } from '../trainer/reporters/figures.js';
 import { counted } from '../trainer/session.js';
 import { printable } from './progress.js';
 

@@ -1,7 +1,9 @@
 import { Command } from 'commander';
 import { joinedWorld } from '../distributed/world.js';
-import { EVAL_SCHEMA, type EvalOptions } from '../trainer/options.js';
-import { evaluate } from '../trainer/trainer.js';
+import { withCallbacks } from '../trainer/callbacks.js';
+import type { EvalOptions } from '../trainer/job-options.js';
+import { evaluate } from '../trainer/jobs.js';
+import { EVAL_SCHEMA } from '../trainer/options.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress } from './progress.js';
 
@@ -22,12 +24,8 @@ export const evalCommand: Command = addFlags(new Command('eval'), EVAL_SCHEMA)
   .addHelpText('after', EXAMPLES)
   .action(async (_, command: Command) => {
     using progress = new Progress();
-    const { json, ...options } = await givenOptions(command);
-    const result = await evaluate(options as EvalOptions, {
-      onEvent: progress.report,
-      inProcess: true,
-      handleSignals: true,
-    });
+    const { json, ...options } = await givenOptions<EvalOptions & { json?: boolean }>(command);
+    const result = await withCallbacks({ onEvent: progress.report }, undefined, (hooks) => evaluate(options, hooks));
     const { loss, perplexity, tokens, examples, accuracy } = result;
     const figures = `loss ${loss.toFixed(4)}, perplexity ${perplexity.toFixed(2)}, accuracy ${(100 * accuracy).toFixed(2)}%`;
     const sentence = `${figures}, over ${tokens} targets in ${examples} examples`;

@@ -1,5 +1,6 @@
 import { Command } from 'commander';
-import { EXPORT_SCHEMA, type ExportOptions, exportCheckpoint } from '../trainer/export.js';
+import { EXPORT_SCHEMA, exportCheckpoint } from '../trainer/export.js';
+import type { ExportOptions } from '../trainer/job-options.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress } from './progress.js';
 
@@ -15,5 +16,5 @@ export const exportCommand: Command = addFlags(new Command('export'), EXPORT_SCH
   .addHelpText('after', EXAMPLE)
   .action(async (checkpoint: string, _, command: Command) => {
     using progress = new Progress();
-    await exportCheckpoint(checkpoint, (await givenOptions(command)) as ExportOptions, { onEvent: progress.report });
+    await exportCheckpoint(checkpoint, await givenOptions<ExportOptions>(command), { onEvent: progress.report });
   });

@@ -80,15 +80,12 @@ async function readConfig(path: string, command: Command): Promise<Record<string
 export type Alternatives = readonly (readonly [string, string])[];
 
 /** The options that were given, as yet unchecked. */
-export async function givenOptions(
-  command: Command,
-  alternatives: Alternatives = [],
-): Promise<Record<string, unknown>> {
+export async function givenOptions<Options>(command: Command, alternatives: Alternatives = []): Promise<Options> {
   const { config, ...values } = command.opts();
   const flags = Object.fromEntries(
     Object.entries(values).filter(([name]) => command.getOptionValueSource(name) === 'cli'),
   );
   const stored = config === undefined ? {} : await readConfig(config, command);
   for (const pair of alternatives) if (pair.some((name) => name in flags)) for (const name of pair) delete stored[name];
-  return { ...stored, ...flags };
+  return { ...stored, ...flags } as Options;
 }

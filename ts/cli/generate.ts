@@ -1,6 +1,7 @@
 import { text } from 'node:stream/consumers';
 import { Command } from 'commander';
-import { GENERATE_SCHEMA, type GenerateTextOptions, generateText } from '../trainer/sample.js';
+import type { GenerateTextOptions } from '../trainer/job-options.js';
+import { GENERATE_SCHEMA, generateText } from '../trainer/sample.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress, printable } from './progress.js';
 
@@ -16,7 +17,7 @@ export const generateCommand: Command = addFlags(new Command('generate'), GENERA
   .description('stream a sample from a model')
   .addHelpText('after', EXAMPLES)
   .action(async (_, command: Command) => {
-    const options = (await givenOptions(command)) as GenerateTextOptions;
+    const options = await givenOptions<GenerateTextOptions>(command);
     if (options.prompt === '-') options.prompt = (await text(process.stdin)).replace(/\r?\n$/, '');
     using progress = new Progress();
     for await (const piece of generateText(options, { onEvent: progress.report })) {

@@ -2,8 +2,8 @@ import { Command } from 'commander';
 import { ALTERNATIVES } from '../trainer/options.js';
 import { PLAN_SCHEMA, type Plan, type PlanOptions, plan } from '../trainer/plan/index.js';
 import type { Term } from '../trainer/plan/ledger.js';
-import { formatBytes } from '../trainer/plan/machine.js';
 import { describeRemedy } from '../trainer/plan/remedies.js';
+import { formatBytes } from '../trainer/reporters/figures.js';
 import { counted } from '../trainer/session.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress } from './progress.js';
@@ -97,8 +97,8 @@ export const planCommand: Command = addFlags(new Command('plan'), PLAN_SCHEMA)
   .addHelpText('after', EXAMPLES)
   .action(async (_, command: Command) => {
     using progress = new Progress();
-    const { json, ...options } = await givenOptions(command, ALTERNATIVES);
-    const result = await plan(options as PlanOptions, { onEvent: progress.report });
+    const { json, ...options } = await givenOptions<PlanOptions & { json?: boolean }>(command, ALTERNATIVES);
+    const result = await plan(options, { onEvent: progress.report });
     const sections = [describeRun, describeMemory, describeTraffic, verdict].map((part) => part(result).join('\n'));
     console.log(json ? JSON.stringify(result) : sections.join('\n\n'));
   });

@@ -1,7 +1,6 @@
 import type { EvalMetrics, Reporter, RunEvent, StepMetrics } from '../trainer/events.js';
-import { formatBytes } from '../trainer/plan/machine.js';
 import { balanceOf } from '../trainer/reporters/expert-balance.js';
-import { formatDuration, formatLoss, formatNumber, formatShare } from '../trainer/reporters/figures.js';
+import { formatBytes, formatDuration, formatLoss, formatNumber, formatShare } from '../trainer/reporters/figures.js';
 import { Pace } from '../trainer/reporters/pace.js';
 import { LiveLines, type Output, wrapped } from './live-lines.js';
 

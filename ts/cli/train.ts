@@ -1,6 +1,8 @@
 import { Command } from 'commander';
-import { ALTERNATIVES, TRAIN_SCHEMA, type TrainOptions } from '../trainer/options.js';
-import { Trainer } from '../trainer/trainer.js';
+import { withCallbacks } from '../trainer/callbacks.js';
+import type { TrainOptions } from '../trainer/job-options.js';
+import { train } from '../trainer/jobs.js';
+import { ALTERNATIVES, TRAIN_SCHEMA } from '../trainer/options.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress } from './progress.js';
 
@@ -24,6 +26,6 @@ export const trainCommand: Command = addFlags(new Command('train'), TRAIN_SCHEMA
   .addHelpText('after', EXAMPLES)
   .action(async (_, command: Command) => {
     using progress = new Progress();
-    const options = (await givenOptions(command, ALTERNATIVES)) as TrainOptions;
-    await new Trainer(options, { onEvent: progress.report }).run({ inProcess: true, handleSignals: true });
+    const options = await givenOptions<TrainOptions>(command, ALTERNATIVES);
+    await withCallbacks({ onEvent: progress.report }, undefined, (hooks) => train(options, hooks));
   });

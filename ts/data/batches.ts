@@ -18,20 +18,26 @@ export interface BatchOptions {
 
 /** One use of an example. */
 export interface BatchItem {
+  /** The example's place in the data set. */
   readonly index: number;
   /** `epoch * examples.length + index`, which keys the example's dropout. */
   readonly id: number;
 }
 
 /** Examples end to end. Example i is the tokens from `boundaries[i]` up to `boundaries[i + 1]`. */
-export interface PackedBatch {
+export interface PackedExamples {
+  /** All examples' tokens. */
   readonly tokens: Int32Array;
+  /** Aligned with `tokens`; -100 masks. */
   readonly labels: Int32Array;
+  /** Where each example starts, and then the number of tokens. */
   readonly boundaries: number[];
+  /** The items' ids. */
   readonly exampleIds: number[];
 }
 
-type Lengths = Pick<Examples, 'length' | 'lengthOf'>;
+/** All that batching needs to know of a data set. */
+export type ExampleLengths = Pick<Examples, 'length' | 'lengthOf'>;
 
 interface EpochPlan {
   readonly epoch: number;
@@ -81,7 +87,7 @@ function runStarts<T>(items: Iterable<T>, costOf: (item: T) => number, limit: nu
 
 /** The examples of every optimizer step. A step's batch depends on its number alone, so a run can resume anywhere. */
 export class Batches {
-  readonly #examples: Lengths;
+  readonly #examples: ExampleLengths;
   readonly #limit: number;
   readonly #countsTokens: boolean;
   readonly #shuffleSeed: number | undefined;
@@ -89,7 +95,7 @@ export class Batches {
   readonly #epochSteps: number[] = [];
   #latest: EpochPlan | undefined;
 
-  constructor(examples: Lengths, { batchSize, batchTokens, shuffle = true, seed = 0 }: BatchOptions) {
+  constructor(examples: ExampleLengths, { batchSize, batchTokens, shuffle = true, seed = 0 }: BatchOptions) {
     if ((batchSize === undefined) === (batchTokens === undefined)) {
       throw new ShardlineError('argument', 'give either batchSize or batchTokens, and not both');
     }
@@ -164,14 +170,18 @@ export class Batches {
 }
 
 /** Cuts a batch, in order, into microbatches of at most `maxTokens` tokens. A longer example goes alone. */
-export function cutMicrobatches(items: readonly BatchItem[], examples: Lengths, maxTokens: number): BatchItem[][] {
+export function cutMicrobatches(
+  items: readonly BatchItem[],
+  examples: ExampleLengths,
+  maxTokens: number,
+): BatchItem[][] {
   if (maxTokens !== Number.POSITIVE_INFINITY) checkWhole('maxTokens', maxTokens, 1);
   const starts = runStarts(items, ({ index }) => examples.lengthOf(index), maxTokens);
   return starts.map((start, at) => items.slice(start, starts[at + 1]));
 }
 
 /** Puts examples end to end, without padding. No items give no tokens, and the boundaries `[0]`. */
-export function pack(items: readonly BatchItem[], examples: Examples): PackedBatch {
+export function pack(items: readonly BatchItem[], examples: Examples): PackedExamples {
   let total = 0;
   const boundaries = [0];
   for (const { index } of items) {

@@ -7,8 +7,11 @@ import { type Body, parseTemplate } from './jinja-syntax.js';
 import { asString, callable, type Value } from './jinja-values.js';
 import { badInput } from './problems.js';
 
+/** One turn of a chat. */
 export interface ChatMessage {
+  /** Such as 'system', 'user', 'assistant' or 'tool'. */
   readonly role: string;
+  /** The turn's text. */
   readonly content: string;
   /** Such as `tool_calls`; the template decides what it uses. */
   readonly [field: string]: unknown;
@@ -69,9 +72,11 @@ export class ChatTemplate {
   }
 }
 
+/** Options of `renderPrompt`. */
 export interface PromptOptions {
   /** Jinja source to use in place of the model's template. */
   readonly chatTemplate?: string;
+  /** The tools that the model may call, as the template takes them. */
   readonly tools?: readonly unknown[];
 }
 

@@ -4,7 +4,9 @@ import { ShardlineError } from '../native/index.js';
 /** The label of a token that is not a target. */
 export const MASKED = -100;
 
+/** One tokenized document. */
 export interface Example {
+  /** Its token ids. */
   readonly tokens: Int32Array;
   /** Aligned with `tokens`: label i is predicted from the tokens before i, so the first is always masked. */
   readonly labels: Int32Array;
@@ -12,6 +14,7 @@ export interface Example {
 
 /** A data set of tokenized examples. */
 export interface Examples {
+  /** The number of examples. */
   readonly length: number;
   /** A copy of one example. */
   get(index: number): Example;

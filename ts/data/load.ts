@@ -2,8 +2,7 @@ import { statSync } from 'node:fs';
 import type { Tokenizer } from '../models/tokenizer.js';
 import { ChunkEncoder, type EncodedChunk, type EncodeOptions } from './chunk-encoder.js';
 import type { EncoderPool } from './encoder-pool.js';
-import { type Example, ExampleStore, type Examples } from './examples.js';
-import { findFiles } from './find-files.js';
+import type { Example, Examples } from './examples.js';
 import { piecesOf } from './plain-text.js';
 import { badInput } from './problems.js';
 import type { RawRow } from './raw-row.js';
@@ -17,8 +16,11 @@ export interface LoadOptions extends EncodeOptions {
   readonly onProgress?: (bytes: number, totalBytes: number) => void;
 }
 
+/** What `loadExamples` gives. */
 export interface LoadedExamples {
+  /** In the order of the files and their rows. */
   readonly examples: Examples & Disposable;
+  /** What was found in them, with the warnings to show. */
   readonly report: DataReport;
 }
 
@@ -59,7 +61,7 @@ class Loader {
     }
     const { columns = {}, asChat } = this.options;
     if (!this.#hasRows && (asChat || Object.keys(columns).length > 0)) {
-      const fix = 'Check the names in --columns and the first line, or leave these flags out';
+      const fix = 'Check the names in --columns and the first line, or leave these options out';
       throw badInput(`--columns and --as-chat need rows, but ${files.join(', ')} reads as plain text. ${fix}`);
     }
     const report = this.#tally.report(files, this.options.maxLength);
@@ -144,14 +146,4 @@ export async function tokenizeFiles(
   } finally {
     await pool?.close();
   }
-}
-
-/**
- * Reads and tokenizes data into memory. A path is a file, a folder or a pattern; a file is JSON Lines, a JSON array,
- * Parquet, CSV, TSV or plain text. A row is `{input_ids, labels?}`, `{text}`, `{prompt, completion}`,
- * `{messages, tools?}`, or in the ShareGPT or Alpaca form.
- */
-export async function loadExamples(paths: readonly string[], options: LoadOptions): Promise<LoadedExamples> {
-  const examples = new ExampleStore();
-  return { examples, report: await tokenizeFiles(await findFiles(paths), options, (example) => examples.add(example)) };
 }

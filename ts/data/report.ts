@@ -9,22 +9,27 @@ export interface RowNote extends Place {
   readonly detail: string;
 }
 
+/** What loading found in the data. */
 export interface DataReport {
   /** Rows that became examples, with each piece of a plain-text file as one. */
   readonly rows: number;
   /** Tokens and targets, after cutting. */
   readonly tokens: number;
+  /** Those of the tokens that are trained on. */
   readonly targets: number;
   /** Rows that lost their end to `maxLength`, and the tokens that went with it. */
   readonly cut: number;
+  /** The tokens that were cut off. */
   readonly cutTokens: number;
   /** Rows that have no target, through cutting or from the start. They keep their place in the batches. */
   readonly withoutTargets: number;
   /** Rows that `skipBadRows` left out. */
   readonly skipped: number;
-  /** The first few rows of each finding. */
+  /** @internal The first few rows of each finding. */
   readonly notes: readonly RowNote[];
+  /** Sentences about rows that were cut or skipped, or have no target. */
   readonly warnings: readonly string[];
+  /** Sentences about options that the data may call for. */
   readonly hints: readonly string[];
 }
 

@@ -2,6 +2,7 @@ import { ShardlineError } from '../native/index.js';
 import { Owned, scope, Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 
+/** What a sum is divided by. A tensor has one element, and is not read back from its device. */
 export type Denominator = number | bigint | Tensor;
 
 /** @internal */
@@ -120,6 +121,7 @@ export class CompletedLoss extends Owned {
     return this.#count ?? this.#total(WEIGHT);
   }
 
+  /** @internal */
   protected override release(): void {
     this.sum.dispose();
     this.#byRank.dispose();

@@ -16,6 +16,7 @@ import type { ScopedGroup, ScopeEntry } from './scoped-group.js';
 export class CompletionError extends ShardlineError {
   constructor(
     message: string,
+    /** The context's slot at fault, if there is one. */
     readonly slot?: number,
   ) {
     super('completion', slot === undefined ? message : `slot ${slot}: ${message}`);

@@ -1,7 +1,7 @@
 import { ShardlineError } from '../native/index.js';
 import type { Dispatcher, ExpertRows } from '../nn/experts.js';
 import type { Tensor } from '../tensor/index.js';
-import { regroupRows } from '../tensor/ops/layers.js';
+import { regroupRows } from '../tensor/ops/routing.js';
 import { onlyOnce } from '../tensor/recompute.js';
 import { addInOrder } from './counts.js';
 import { exchangeJson } from './exchange-json.js';

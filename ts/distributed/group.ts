@@ -2,6 +2,7 @@ import { type ExternalObject, type NativeGroup, native, type WorkHandle } from '
 import { Owned } from '../tensor/ownership.js';
 import { type Shape, Tensor } from '../tensor/tensor.js';
 
+/** How `allReduce` combines the members' values. */
 export type Reduction = 'sum' | 'max' | 'min';
 
 export interface GatherPart {
@@ -71,6 +72,7 @@ export class Group {
   readonly ranks: readonly number[];
   /** This rank's index in the group. */
   readonly rank: number;
+  /** The number of members. */
   readonly size: number;
   /** The index of each member's host. */
   readonly hosts: readonly number[];
@@ -78,7 +80,10 @@ export class Group {
   readonly #subgroups = new Map<string, Group>();
 
   /** @internal */
-  constructor(readonly handle: ExternalObject<NativeGroup>) {
+  constructor(
+    /** @internal */
+    readonly handle: ExternalObject<NativeGroup>,
+  ) {
     const { ranks, rank, hosts } = native.describeGroup(handle);
     this.ranks = ranks;
     this.rank = rank;
@@ -86,11 +91,12 @@ export class Group {
     this.hosts = hosts;
   }
 
+  /** How many hosts the members are on. */
   get hostCount(): number {
     return new Set(this.hosts).size;
   }
 
-  /** What moves CPU tensors: `'shm'`, `'mpi'`, or `'none'` if the job spans hosts without MPI. */
+  /** @internal What moves CPU tensors: `'shm'`, `'mpi'`, or `'none'` if the job spans hosts without MPI. */
   get transport(): string {
     return native.describeGroup(this.handle).transport;
   }
@@ -158,13 +164,13 @@ export class Group {
     return new Tensor(native.allToAll(this.handle, label, x.handle, [...sendCounts], [...receiveCounts]));
   }
 
-  /** Starts one gather of all parts, without waiting for peers. The shards must not change until it ends. */
+  /** @internal Starts one gather of all parts, without waiting for peers. The shards must not change until it ends. */
   startGather(label: string, parts: readonly GatherPart[]): Work<Tensor[]> {
     const handles = parts.map(({ shard, shape }) => ({ shard: shard.handle, shape: [...shape] }));
     return new Work(native.startGather(this.handle, label, handles), (tensors) => tensors);
   }
 
-  /** Starts one reduce-scatter of all parts, without waiting for peers. Leave the tensors alone until it ends. */
+  /** @internal Starts one reduce-scatter of all parts, without waiting for peers. Leave the tensors alone until it ends. */
   startReduce(label: string, parts: readonly ReducePart[]): Work<void> {
     const handles = parts.map(({ full, length, shard, accumulate, ordered = false }) => {
       return { full: full?.handle, length, shard: shard.handle, accumulate, ordered };

@@ -7,36 +7,41 @@ import { fileURLToPath } from 'node:url';
 import { type ExternalObject, type NativeJob, native, ShardlineError } from '../native/index.js';
 import { SEAT_MODULE, SEAT_VARIABLE } from './seat.js';
 
+/** What `launch` runs, and how. */
 export interface LaunchOptions {
+  /** The number of processes. */
   readonly ranks: number;
   /** A path, or a file URL such as `import.meta.url`. */
   readonly script: string | URL;
+  /** The script's arguments. */
   readonly args?: readonly string[];
   /** Variables to set on top of this process's. */
   readonly env?: Readonly<Record<string, string | undefined>>;
   /** Where the ranks' standard output and error go. The default is this process's; 'tagged' adds each line's rank. */
   readonly output?: 'inherit' | 'tagged' | 'ignore';
-  /** More signals to pass on to the ranks, beside SIGINT and SIGTERM. */
+  /** @internal More signals to pass on to the ranks, beside SIGINT and SIGTERM. */
   readonly passOn?: readonly NodeJS.Signals[];
   /** False leaves this process's SIGINT and SIGTERM alone. */
   readonly handleSignals?: boolean;
   /**
    * Receives what a rank passes to `process.send`, and may `reply` to that rank. If it throws, the job is ended and
    * `launch` rejects.
+   * @internal
    */
   readonly onMessage?: (message: unknown, rank: number, reply: (answer: Serializable) => void) => void;
-  /** How messages are encoded, as in `child_process`. */
+  /** @internal How messages are encoded, as in `child_process`. */
   readonly serialization?: SerializationType;
   /** Sends the ranks SIGTERM. */
   readonly signal?: AbortSignal;
 }
 
+/** How a job ended. */
 export interface LaunchResult {
   /** 0, or the exit status of the rank that failed first: 128 plus the number of a signal, and 1 if it has none. */
   readonly status: number;
   /** The first cause. There is none when the ranks succeed, or end on a signal that was passed on to them. */
   readonly failure?: { readonly rank: number; readonly message: string };
-  /** Whether the ranks were told to stop, so that a failure is no reason to start them again. */
+  /** @internal Whether the ranks were told to stop, so that a failure is no reason to start them again. */
   readonly wasStopped?: true;
 }
 

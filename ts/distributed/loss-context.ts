@@ -12,6 +12,7 @@ import { abandon, abandonOnError } from './failure.js';
 import type { Group } from './group.js';
 import { ScopedGroup } from './scoped-group.js';
 
+/** The groups of a `LossContext`. */
 export interface LossContextOptions {
   /** One group per scope, in the same order on all ranks. A rank that sits one out gives a group of itself. */
   slots: readonly Group[];
@@ -21,6 +22,7 @@ export interface LossContextOptions {
   statistics?: Group;
 }
 
+/** Options of `complete` and `completeTerms`. */
 export interface CompletionOptions {
   /** Further one-element sums to add up over the statistics group, for logging. */
   report?: Readonly<Record<string, Tensor>>;
@@ -69,7 +71,9 @@ function checkFacts(facts: Map<number, Facts>): void {
  * ranks agree on the backward pass, whatever each one's loss reaches.
  */
 export class LossContext extends Owned {
+  /** Spans every rank that takes part. */
   readonly coordinator: Group;
+  /** The ranks whose losses enter the denominator. */
   readonly statistics: Group;
   readonly #scopes: readonly ScopedGroup[] = [];
   /** Nodes that end the backward pass of each sharded forward pass. */
@@ -90,6 +94,7 @@ export class LossContext extends Owned {
     });
   }
 
+  /** The differentiable collectives of the group at `index` of the slots. */
   slot(index: number): ScopedGroup {
     return abandonOnError(this.coordinator, () => {
       const scoped = this.#scopes[index];
@@ -215,12 +220,14 @@ export class LossContext extends Owned {
     return tied;
   }
 
+  /** @internal */
   protected override release(): void {
     for (const scoped of this.#scopes) scoped.close();
     for (const node of this.#closers.splice(0)) node.release();
   }
 }
 
+/** The groups of a `HybridContext`. */
 export interface HybridContextOptions extends Omit<LossContextOptions, 'slots'> {
   /** The ranks that dense parameters are sharded over. */
   data: Group;
@@ -236,10 +243,12 @@ export class HybridContext extends LossContext {
     super({ slots: [data, expert, expertShards], ...rest });
   }
 
+  /** The differentiable collectives of the data group. */
   get data(): ScopedGroup {
     return this.slot(0);
   }
 
+  /** The differentiable collectives of the expert group. */
   get expert(): ScopedGroup {
     return this.slot(1);
   }

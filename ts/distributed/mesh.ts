@@ -21,8 +21,11 @@ export interface MeshGroups {
   readonly reproducible?: boolean;
 }
 
+/** A mesh's degrees. Each is 1 by default, and their product must divide the number of ranks. */
 export interface MeshOptions {
+  /** How many ranks divide each layer's experts. */
   expertParallel?: number;
+  /** How many ranks divide the tensor-parallel layers. */
   tensorParallel?: number;
   /** How many whole copies of the model there are. With `'hosts'`, each host shards a copy of its own. */
   replicas?: number | 'hosts';
@@ -48,15 +51,22 @@ function countOfHosts({ hosts, hostCount, size }: Group): number {
  * mesh has experts × expert shards.
  */
 export class Mesh implements MeshGroups {
+  /** Each of these ranks has its own data. */
   readonly data: Group;
+  /** Dense parameters are sharded over these ranks. */
   readonly shards: Group;
+  /** These ranks hold the same shards, and add up their gradients. */
   readonly replicas: Group;
+  /** These ranks divide a layer's experts among them. */
   readonly expert: Group;
+  /** These ranks own the same experts, and shard them. */
   readonly expertShards: Group;
+  /** These ranks see the same data, and divide only the tensor-parallel layers. */
   readonly tensor: Group;
   readonly reproducible: boolean;
 
   constructor(
+    /** All ranks of the mesh. */
     readonly world: Group,
     { expertParallel = 1, tensorParallel = 1, replicas: wanted = 1, reproducible = false }: MeshOptions = {},
   ) {

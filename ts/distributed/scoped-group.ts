@@ -48,10 +48,12 @@ export class ScopedGroup {
     readonly slot: number,
   ) {}
 
+  /** This rank's index in the group. */
   get rank(): number {
     return this.group.rank;
   }
 
+  /** The number of members. */
   get size(): number {
     return this.group.size;
   }
@@ -66,6 +68,7 @@ export class ScopedGroup {
     return this.#pair('reduceScatter', x, { forward: this.#reduceScatter, backward: this.#allGather });
   }
 
+  /** Sums the ranks' tensors, and gives each rank the sum. */
   allReduce(x: Tensor): Tensor {
     return this.#pair('allReduce', x, { forward: this.#allReduce, backward: this.#allReduce });
   }

@@ -15,6 +15,7 @@ import { leaveToFirstReplica, outsideWindows, setReplicas, sumOverReplicas } fro
 import type { ScopedGroup } from './scoped-group.js';
 import { UnitGathers, type UnitPart } from './unit-gathers.js';
 
+/** Options of `shard`. */
 export interface ShardOptions {
   /**
    * The modules whose parameters are gathered together, in the order in which they run. List one twice if it runs
@@ -25,6 +26,7 @@ export interface ShardOptions {
   expertGroups?: (layer: Experts, index: number) => Pick<MeshGroups, 'expert' | 'expertShards'>;
   /** Seeds the parameters that have no values yet. */
   seed?: number;
+  /** Where the shards go; by default where the values are, or else on the default device. */
   device?: DeviceChoice;
 }
 
@@ -112,8 +114,11 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
   #pass: Pass | undefined;
   readonly #recordedIn = new WeakSet<LossContext>();
 
+  /** @internal */
   constructor(
+    /** The module that was sharded. */
     readonly model: M,
+    /** The groups that it is spread over. */
     readonly mesh: MeshGroups,
     options: ShardOptions = {},
   ) {
@@ -133,6 +138,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     for (const unit of this.#units) unit.interceptor = (run) => (this.#pass ? this.#pass.runUnit(unit, run) : run());
   }
 
+  /** The model's parameters, each of which holds this rank's shard. */
   parameters(): Parameter[] {
     return this.model.parameters();
   }
@@ -166,6 +172,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     this.model.dispose();
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

@@ -8,8 +8,11 @@ import { linear } from '../tensor/ops/products.js';
 import type { Group } from './group.js';
 import type { ScopedGroup } from './scoped-group.js';
 
+/** Options of the tensor-parallel layers. */
 export interface ParallelLinearOptions {
+  /** True by default. */
   bias?: boolean;
+  /** The weight's; by default PyTorch's for a linear layer. */
   initializer?: Initializer;
 }
 
@@ -22,6 +25,7 @@ function ownRows(what: string, rows: number, { rank, size }: Group): RowRange {
 export class ColumnParallelLinear extends Module<[x: Tensor, scoped: ScopedGroup]> {
   /** Logically [outputs, inputs]. */
   readonly weight: Parameter;
+  /** Logically [outputs], and divided as the weight is. */
   readonly bias: Parameter | undefined;
 
   constructor(inputs: number, outputs: number, group: Group, options: ParallelLinearOptions = {}) {
@@ -32,6 +36,7 @@ export class ColumnParallelLinear extends Module<[x: Tensor, scoped: ScopedGroup
     this.bias = bias ? new Parameter([outputs], defaultLinear(inputs), { rows }) : undefined;
   }
 
+  /** `scoped` is the loss context's slot for the layer's group. */
   protected forward(x: Tensor, scoped: ScopedGroup): Tensor {
     return linear(scoped.fromReplicated(x), this.weight.value, this.bias?.value);
   }
@@ -41,6 +46,7 @@ export class ColumnParallelLinear extends Module<[x: Tensor, scoped: ScopedGroup
 export class RowParallelLinear extends Module<[x: Tensor, scoped: ScopedGroup]> {
   /** Logically [inputs, outputs], so that a rank's part is contiguous. */
   readonly weight: Parameter;
+  /** [outputs], the same on all ranks of the group. */
   readonly bias: Parameter | undefined;
 
   constructor(inputs: number, outputs: number, group: Group, options: ParallelLinearOptions = {}) {
@@ -50,6 +56,7 @@ export class RowParallelLinear extends Module<[x: Tensor, scoped: ScopedGroup]> 
     this.bias = bias ? new Parameter([outputs], defaultLinear(inputs)) : undefined;
   }
 
+  /** `scoped` is the loss context's slot for the layer's group. */
   protected forward(x: Tensor, scoped: ScopedGroup): Tensor {
     const sum = scoped.sumToReplicated(linear(x, this.weight.value, undefined, { weightLayout: 'in-out' }));
     return this.bias ? add(sum, this.bias.value) : sum;

@@ -4,8 +4,10 @@ import { Group } from './group.js';
 import type { Seat } from './launchers.js';
 import { clusterSeat, JOB_DESCRIPTOR, launchedRank } from './seat.js';
 
+/** What moves tensors between ranks: shared memory, MPI or NCCL. */
 export type Transport = 'shm' | 'mpi' | 'nccl';
 
+/** Options of `world`. */
 export interface WorldOptions {
   /** How long a collective may wait for a peer before the job fails. The default is 30 minutes. */
   readonly timeoutSeconds?: number;

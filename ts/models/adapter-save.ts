@@ -17,6 +17,7 @@ import { WeightsWriter } from './safetensors.js';
 import { streamParameters } from './stream-parameters.js';
 import { isTextFile, type TextOptions, writeTextFiles } from './text-files.js';
 
+/** Options of `saveAdapter`. */
 export interface SaveAdapterOptions extends TextOptions {
   /** All ranks that hold parts of the model. The first writes the files. */
   readonly group?: Group;
@@ -24,6 +25,7 @@ export interface SaveAdapterOptions extends TextOptions {
   readonly dtype?: DType;
   /** The folder or Hub id from which PEFT's auto classes load the base model. Default: the decoder's folder. */
   readonly baseModel?: string;
+  /** The base model's branch, tag or commit on the Hub. */
   readonly revision?: string;
 }
 

@@ -10,6 +10,7 @@ import type { Tensor } from '../tensor/index.js';
 import { baseParameters, endsIn, liesIn, ownerOf, type Target, targetsOf } from './adapter-names.js';
 import type { PretrainedDecoder } from './pretrained.js';
 
+/** Options of `addAdapter`. */
 export interface AdapterOptions extends LoraOptions {
   /** Endings of transformers' names, such as `q_proj` or `mlp.down_proj`. Default: all linear layers of the blocks. */
   readonly targets?: readonly string[];

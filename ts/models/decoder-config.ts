@@ -3,11 +3,15 @@ import type { MixtureOptions } from '../nn/experts.js';
 import type { FeedForwardOptions } from '../nn/feed-forward.js';
 import type { NormOptions } from '../nn/norm.js';
 
+/** The two branches of one layer. */
 export interface LayerConfig {
+  /** The first. */
   readonly attention: AttentionOptions;
+  /** The second: dense, or routed experts. */
   readonly feedForward: FeedForwardOptions | MixtureOptions;
 }
 
+/** How a decoder tells positions apart. */
 export type PositionConfig =
   | { readonly kind: 'learned' }
   | {
@@ -20,17 +24,25 @@ export type PositionConfig =
 
 /** The mathematics of a decoder, whichever family it comes from. */
 export interface DecoderConfig {
+  /** The rows of the embedding and of the head. */
   readonly vocabularySize: number;
+  /** The width of the residual stream. */
   readonly hiddenSize: number;
   /** The longest document that the model was made for. */
   readonly maxPositions: number;
+  /** Learned or rotary. */
   readonly positions: PositionConfig;
+  /** Of the norms in the layers and the head. */
   readonly norm: NormOptions;
+  /** One for each layer. */
   readonly layers: readonly LayerConfig[];
   /** Whether the head is the token embedding. */
   readonly tied: boolean;
+  /** A row of the embedding that looking it up does not train. */
   readonly paddingIndex?: number;
+  /** Of the layers' linear weights; 'out-in' by default. */
   readonly weightLayout?: 'out-in' | 'in-out';
+  /** On the embeddings; 0 by default. */
   readonly embeddingDropout?: number;
   /** On each branch, before it joins the residual stream. */
   readonly residualDropout?: number;

@@ -17,12 +17,20 @@ import type { DecoderConfig, LayerConfig } from './decoder-config.js';
 
 const times = (x: Tensor, factor = 1): Tensor => (factor === 1 ? x : ops.mul(x, factor));
 
-class Input extends Module<[tokens: Tensor, positions: Tensor, keys?: RowKeys]> {
+/** A decoder's first part: the embeddings of the tokens, and of their positions if those are learned. */
+export class Input extends Module<[tokens: Tensor, positions: Tensor, keys?: RowKeys]> {
+  /** The token embedding. */
   readonly tokens: Embedding;
+  /** Absent with rotary positions. */
   readonly positions: Embedding | undefined;
+  /** On the sum of the two. */
   readonly dropout: Dropout;
 
-  constructor(readonly config: DecoderConfig) {
+  /** @internal */
+  constructor(
+    /** @internal */
+    readonly config: DecoderConfig,
+  ) {
     super();
     const { vocabularySize, hiddenSize, maxPositions, paddingIndex } = config;
     const initializer = normal(config.initializerRange);
@@ -32,6 +40,7 @@ class Input extends Module<[tokens: Tensor, positions: Tensor, keys?: RowKeys]> 
     this.dropout = new Dropout(config.embeddingDropout ?? 0);
   }
 
+  /** Takes i32 [tokens] for both, and gives [tokens, hidden]. */
   protected forward(tokens: Tensor, positions: Tensor, keys?: RowKeys): Tensor {
     const embedded = times(this.tokens.call(tokens), this.config.multipliers?.embedding);
     return this.dropout.call(this.positions ? ops.add(embedded, this.positions.call(positions)) : embedded, keys);
@@ -40,14 +49,21 @@ class Input extends Module<[tokens: Tensor, positions: Tensor, keys?: RowKeys]> 
 
 /** One layer of a decoder: attention, and then a dense or routed feed-forward part. */
 export class Block extends Module<[hidden: Tensor, documents: Documents], { hidden: Tensor; routing?: Routing }> {
+  /** Comes before the attention. */
   readonly attentionNorm: Norm;
+  /** The first branch. */
   readonly attention: Attention;
+  /** On the attention's output. */
   readonly attentionDropout: Dropout;
+  /** Comes before the feed-forward part. */
   readonly feedForwardNorm: Norm;
+  /** The second branch. */
   readonly feedForward: FeedForward | MixtureOfExperts;
+  /** On the feed-forward part's output. */
   readonly feedForwardDropout: Dropout;
   readonly #branchFactor: number | undefined;
 
+  /** @internal */
   constructor(config: DecoderConfig, { attention, feedForward }: LayerConfig) {
     super();
     const { hiddenSize, norm, weightLayout, residualDropout = 0 } = config;
@@ -69,6 +85,7 @@ export class Block extends Module<[hidden: Tensor, documents: Documents], { hidd
     this.#branchFactor = config.multipliers?.residual;
   }
 
+  /** Takes and gives [tokens, hidden], and in an expert layer also what the router decided. */
   protected forward(hidden: Tensor, documents: Documents): { hidden: Tensor; routing?: Routing } {
     const { keys } = documents;
     const attended = this.attentionDropout.call(this.attention.call(this.attentionNorm.call(hidden), documents), keys);
@@ -86,11 +103,13 @@ export class Block extends Module<[hidden: Tensor, documents: Documents], { hidd
 
 /** The last norm and the output weight. Calling it gives logits. */
 export class Head extends Module {
+  /** Comes before the projection. */
   readonly norm: Norm;
   /** [vocabulary, hidden] */
   readonly weight: Parameter;
   readonly #logitFactor: number | undefined;
 
+  /** @internal */
   constructor(config: DecoderConfig, embedding: Parameter) {
     super();
     this.norm = new Norm(config.hiddenSize, config.norm);
@@ -103,6 +122,7 @@ export class Head extends Module {
     return this.withParameters(() => use(times(this.norm.call(hidden), this.#logitFactor), this.weight.value));
   }
 
+  /** Takes [tokens, hidden], and gives [tokens, vocabulary]. */
   protected forward(hidden: Tensor): Tensor {
     return this.project(hidden, (rows, weight) => linear(rows, weight));
   }
@@ -110,23 +130,29 @@ export class Head extends Module {
 
 /** Documents laid end to end. */
 export interface DecoderInput {
+  /** The documents' token ids. */
   readonly tokens: Int32Array;
   /** Where each document starts, and then the number of tokens. */
   readonly boundaries: readonly number[];
   /** Keys dropout: the run's seed, and a number for each document that no other in the run has. */
   readonly random?: { readonly seed: number; readonly exampleIds: readonly number[] };
-  /** For generation: the input is one document that goes on after `length` cached tokens. */
+  /** @internal For generation: the input is one document that goes on after `length` cached tokens. */
   readonly past?: { readonly cache: KeyValueCache; readonly length: number };
 }
 
-/** Runs in place of a layer, with its parameters at hand. `run` is the layer's own computation. */
-export type AroundLayer = (call: {
-  index: number;
-  layer: Block;
-  hidden: Tensor;
+/** What a function that runs in place of a layer is given. */
+export interface LayerInput {
+  /** The layer's number, from 0. */
+  readonly index: number;
+  /** The layer, with its parameters at hand. */
+  readonly layer: Block;
+  /** Its input, [tokens, hidden]. */
+  readonly hidden: Tensor;
+  /** The layer's own computation. */
   run(hidden: Tensor): Tensor;
-}) => Tensor;
+}
 
+/** What calling a decoder gives. `decoder.head.call(hidden)` makes logits of it. */
 export interface DecoderOutput {
   /** [tokens, hidden], before the head. */
   hidden: Tensor;
@@ -135,24 +161,31 @@ export interface DecoderOutput {
 }
 
 /** A causal language model. It knows nothing of ranks: sharding is applied to it. */
-export class Decoder extends Module<[input: DecoderInput, aroundLayer?: AroundLayer], DecoderOutput> {
+export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: LayerInput) => Tensor], DecoderOutput> {
+  /** The embeddings. */
   readonly input: Input;
+  /** In the order in which they run. */
   readonly layers: readonly Block[];
+  /** The last norm and the output weight. */
   readonly head: Head;
 
-  constructor(readonly config: DecoderConfig) {
+  constructor(
+    /** Its sizes and mathematics. */
+    readonly config: DecoderConfig,
+  ) {
     super();
     this.input = new Input(config);
     this.layers = config.layers.map((layer) => new Block(config, layer));
     this.head = new Head(config, this.input.tokens.weight);
   }
 
-  /** The parts that run one after another. */
+  /** @internal The parts that run one after another. */
   stages(): AnyModule[] {
     return [this.input, ...this.layers, this.head];
   }
 
-  protected forward(input: DecoderInput, aroundLayer?: AroundLayer): DecoderOutput {
+  /** Runs all but the head. `aroundLayer` runs in place of each layer, and returns the next hidden state. */
+  protected forward(input: DecoderInput, aroundLayer?: (call: LayerInput) => Tensor): DecoderOutput {
     const { tokens, positions, documents } = this.#upload(input);
     const routings: Routing[] = [];
     let hidden = this.input.call(tokens, positions, documents.keys);

@@ -6,6 +6,7 @@ import type { Decoder } from './decoder.js';
 import { PretrainedDecoder } from './pretrained.js';
 import { penalized, pickToken, type SamplingOptions } from './sampling.js';
 
+/** Options of `generate`. */
 export interface GenerateOptions extends SamplingOptions {
   /** Default: 128. */
   readonly maxNewTokens?: number;

@@ -10,9 +10,11 @@ export type HubFailure = 'not-found' | 'gated' | 'unreachable' | 'corrupt';
 
 /** A 'hub' error, with the reason in a form that programs can test. */
 export class HubError extends ShardlineError {
+  /** For logs. */
   override readonly name = 'HubError';
 
   constructor(
+    /** Why the Hub did not give the files. */
     readonly reason: HubFailure,
     message: string,
   ) {

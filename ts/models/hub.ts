@@ -12,10 +12,13 @@ import { TOKENIZER_FILES } from './tokenizer.js';
 
 export { HubError, type HubFailure } from './hub-client.js';
 
+/** How far a download from the Hub has come. */
 export interface DownloadProgress {
+  /** The name of the file that is arriving. */
   readonly file: string;
   /** Counted over all files of a group: first the small ones, then the weights. */
   readonly bytes: number;
+  /** The size of that group of files. */
   readonly totalBytes: number;
 }
 

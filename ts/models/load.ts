@@ -7,12 +7,17 @@ import { bytesOf, sizeOf } from '../tensor/tensor.js';
 import { readConfig } from './families/index.js';
 import { Settings, TOKEN_IDS } from './families/settings.js';
 import { startFromFiles, startFromScratch } from './first-values.js';
-import { type ResolveOptions, resolveModel } from './hub.js';
+import { type DownloadProgress, resolveModel } from './hub.js';
 import { type ModelSource, PretrainedDecoder } from './pretrained.js';
 import { Weights } from './safetensors.js';
 import { checkStoredNames, type StoredPart } from './stored-names.js';
 
-export interface LoadOptions extends Omit<ResolveOptions, 'weights'> {
+/** Options of `loadDecoder`. */
+export interface LoadDecoderOptions {
+  /** A branch, tag or commit on the Hub. Default: main. */
+  readonly revision?: string;
+  /** Told how a download is going. It is not called when everything is in the cache already. */
+  readonly onProgress?: (progress: DownloadProgress) => void;
   /** Starts from random weights, so that the model needs only a config. */
   readonly fromScratch?: boolean;
   /** The parameters' storage type, whatever the files have: 'f32' (the default), 'bf16' or 'f16'. */
@@ -82,7 +87,7 @@ function withStoredWeights(source: ModelSource): PretrainedDecoder {
  * Builds the decoder of a Hugging Face folder or Hub id, and checks its files. The parameters have no values yet:
  * `initialize()` reads them all, and sharding reads only this rank's part.
  */
-export async function loadDecoder(nameOrFolder: string, options: LoadOptions = {}): Promise<PretrainedDecoder> {
+export async function loadDecoder(nameOrFolder: string, options: LoadDecoderOptions = {}): Promise<PretrainedDecoder> {
   const { fromScratch = false, dtype = 'f32', revision, onProgress } = options;
   torchDType(dtype);
   const find = async (weights: boolean): Promise<ModelSource> =>

@@ -21,6 +21,7 @@ export interface ModelSource {
 export class PretrainedDecoder extends Decoder {
   /** The absolute path of the model's files. */
   readonly folder: string;
+  /** @internal */
   readonly family: Family;
   /** The fields of config.json. */
   readonly rawConfig: Readonly<Record<string, unknown>>;
@@ -28,7 +29,7 @@ export class PretrainedDecoder extends Decoder {
   readonly configText: string;
   /** The ids that end a text, from the config and the generation config. */
   readonly eosTokens: readonly number[];
-  /** Transformers' names for the parameters and linear layers. */
+  /** @internal Transformers' names for the parameters and linear layers. */
   readonly names: StoredNames;
   #tokenizer: Tokenizer | undefined;
 

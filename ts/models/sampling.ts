@@ -1,5 +1,6 @@
 import { ShardlineError } from '../native/index.js';
 
+/** How the next token is chosen from its logits. */
 export interface SamplingOptions {
   /** Divides the logits. 0, the default, always takes the likeliest token. */
   readonly temperature?: number;

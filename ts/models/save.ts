@@ -12,7 +12,8 @@ import { overlaps } from './stored-names.js';
 import { streamParameters } from './stream-parameters.js';
 import { isTextFile, type TextOptions, withFields, writeTextFiles } from './text-files.js';
 
-export interface SaveOptions extends TextOptions {
+/** Options of `saveDecoder`. */
+export interface SaveDecoderOptions extends TextOptions {
   /** All ranks that hold parts of the model. The first writes the files. */
   readonly group?: Group;
   /** 'f32', 'bf16' or 'f16'; by default the parameters' own type. */
@@ -64,7 +65,7 @@ function startWeights(decoder: PretrainedDecoder, folder: string, dtype: DType, 
  * Writes a folder that transformers loads, with the input's tensor names, config and tokenizer. Every rank of `group`
  * calls this. The folder appears whole or not at all, in place of an earlier save, and a failure throws on all ranks.
  */
-export function saveDecoder(decoder: PretrainedDecoder, folder: string, options: SaveOptions = {}): void {
+export function saveDecoder(decoder: PretrainedDecoder, folder: string, options: SaveDecoderOptions = {}): void {
   if (!(decoder instanceof PretrainedDecoder)) {
     throw new ShardlineError('argument', 'saveDecoder needs a decoder from loadDecoder; of a sharded one, its `model`');
   }

@@ -9,6 +9,7 @@ import { TEMPLATE_FILE, TEMPLATES_FOLDER, TOKENIZER_FILES } from './tokenizer.js
 export const GENERATION_FILE = 'generation_config.json';
 const TOKENIZER_CONFIG = 'tokenizer_config.json';
 
+/** Changes to the tokenizer's and the generation's files that are saved with a model or an adapter. */
 export interface TextOptions {
   /** Jinja source to save in place of the model's chat templates. */
   readonly chatTemplate?: string;

@@ -23,18 +23,23 @@ export const TOKENIZER_FILES: readonly string[] = [
 
 const TOKEN_NAMES = ['bos_token', 'eos_token', 'unk_token', 'pad_token', 'sep_token', 'cls_token', 'mask_token'];
 
+/** A text's tokens, with their places in it. */
 export interface Encoding {
+  /** The token ids. */
   readonly ids: Int32Array;
   /** Token i stands for `text.slice(starts[i], ends[i])`. Both are 0 for a token that the tokenizer adds. */
   readonly starts: Int32Array;
+  /** Where each token ends in the text. */
   readonly ends: Int32Array;
 }
 
+/** Options of `encode` and `encodeBatch`. */
 export interface EncodeOptions {
   /** Whether the tokenizer adds its own special tokens, such as BOS. Default: true. */
   readonly addSpecialTokens?: boolean;
 }
 
+/** Options of `decode` and `decodeStream`. */
 export interface DecodeOptions {
   /** Default: false. */
   readonly skipSpecialTokens?: boolean;
@@ -91,13 +96,15 @@ function withAddedTokens(json: string, { added_tokens_decoder: listed }: Record<
 /** A Hugging Face tokenizer. */
 export class Tokenizer implements Disposable {
   readonly #native: ReturnType<typeof native.parseTokenizer>;
-  /** `bos_token`, `eos_token` and the like, under the names by which chat templates know them. */
+  /** @internal `bos_token`, `eos_token` and the like, under the names by which chat templates know them. */
   readonly namedTokens: Readonly<Record<string, string>>;
+  /** The token that begins a text, if there is one. */
   readonly bosId: number | undefined;
+  /** The token that ends a text, if there is one. */
   readonly eosId: number | undefined;
   /** The Jinja source of the model's chat template. */
   readonly chatTemplate: string | undefined;
-  /** Its `tool_use` template, if it has one for chats with tools. */
+  /** @internal Its `tool_use` template, if it has one for chats with tools. */
   readonly toolTemplate: string | undefined;
 
   private constructor(folder: string, path: string) {
@@ -119,6 +126,7 @@ export class Tokenizer implements Disposable {
     throw new ShardlineError('input', `${folder} has no tokenizer.json. ${fix}`);
   }
 
+  /** The number of ids, added tokens included. A model may have more rows. */
   get vocabularySize(): number {
     return native.vocabularySize(this.#native);
   }
@@ -179,6 +187,7 @@ export class Tokenizer implements Disposable {
     native.closeTokenizer(this.#native);
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

@@ -1,4 +1,27 @@
-export const ERROR_CODES = [
+/** What kind of thing went wrong. The library guide describes each code. */
+export type ErrorCode =
+  | 'argument'
+  | 'shape'
+  | 'dtype'
+  | 'device'
+  | 'index'
+  | 'freed'
+  | 'out-of-memory'
+  | 'format'
+  | 'io'
+  | 'collective'
+  | 'transport'
+  | 'internal'
+  | 'state'
+  | 'input'
+  | 'unsupported'
+  | 'hub'
+  | 'model'
+  | 'objective'
+  | 'completion'
+  | 'statistics';
+
+export const ERROR_CODES: readonly ErrorCode[] = [
   'argument',
   'shape',
   'dtype',
@@ -19,16 +42,15 @@ export const ERROR_CODES = [
   'objective',
   'completion',
   'statistics',
-] as const;
-
-/** What kind of thing went wrong. The library guide describes each code. */
-export type ErrorCode = (typeof ERROR_CODES)[number];
+];
 
 /** Every error that Shardline throws. The message gives the cause and, where there is one, the fix. */
 export class ShardlineError extends Error {
+  /** For logs; a program tests `code`. */
   override readonly name: string = 'ShardlineError';
 
   constructor(
+    /** What kind of thing went wrong. */
     readonly code: ErrorCode,
     message: string,
     options?: ErrorOptions,

@@ -13,8 +13,11 @@ import { Norm, type NormOptions } from './norm.js';
 export interface Documents {
   /** Where each document starts, and then the number of rows. */
   readonly boundaries: readonly number[];
+  /** From `ops.rotaryAngles`. Without them, queries and keys are not rotated. */
   readonly angles?: Tensor;
+  /** Needed only for dropout in training. */
   readonly keys?: RowKeys;
+  /** @internal */
   readonly cache?: KeyValueCache;
 }
 
@@ -67,16 +70,23 @@ export class KeyValueCache extends Owned {
   }
 }
 
+/** Options of `Attention`. */
 export interface AttentionOptions {
+  /** The number of query heads. */
   readonly heads: number;
-  readonly keyValueHeads: number;
-  readonly headSize: number;
+  /** Fewer than `heads`, which is the default, makes groups of query heads share one. */
+  readonly keyValueHeads?: number;
+  /** By default the layer's size over `heads`. */
+  readonly headSize?: number;
   /** Multiplies the scores; by default 1/√headSize. */
   readonly scale?: number;
   /** A token sees itself and the `window - 1` before it. */
   readonly window?: number;
+  /** On the attention probabilities; 0 by default. */
   readonly dropout?: number;
+  /** Whether queries, keys and values have a bias; false by default. */
   readonly inputBias?: boolean;
+  /** Whether the output has one; false by default. */
   readonly outputBias?: boolean;
   /** One projection gives queries, keys and values, as in GPT-2. */
   readonly joinedProjection?: boolean;
@@ -88,23 +98,34 @@ export interface AttentionOptions {
 
 /** Causal self-attention over packed documents. */
 export class Attention extends Module<[x: Tensor, documents: Documents]> {
+  /** Absent with `joinedProjection`, as `key` and `value` are. */
   readonly query: Linear | undefined;
+  /** The keys' projection. */
   readonly key: Linear | undefined;
+  /** The values' projection. */
   readonly value: Linear | undefined;
+  /** With `joinedProjection`, the three in one. */
   readonly joined: Linear | undefined;
+  /** From the heads back to the layer's size. */
   readonly output: Linear;
+  /** Only with `queryKeyNorm`. */
   readonly queryNorm: Norm | undefined;
+  /** Only with `queryKeyNorm`. */
   readonly keyNorm: Norm | undefined;
+  /** On the attention probabilities. */
   readonly dropout: Dropout;
+  /** What it was made with, and the heads' defaults. */
+  readonly options: AttentionOptions & { readonly keyValueHeads: number; readonly headSize: number };
   readonly #widths: readonly [number, number, number];
 
-  constructor(
-    size: number,
-    readonly options: AttentionOptions,
-    style: LinearStyle = (bias) => ({ bias }),
-  ) {
+  constructor(size: number, options: AttentionOptions, style: LinearStyle = (bias) => ({ bias })) {
     super();
-    const { heads, keyValueHeads, headSize, inputBias = false, outputBias = false, queryKeyNorm } = options;
+    const { heads, keyValueHeads = heads, headSize = size / heads } = options;
+    const { inputBias = false, outputBias = false, queryKeyNorm } = options;
+    if (!Number.isInteger(headSize)) {
+      throw new ShardlineError('shape', `attention of size ${size} cannot have ${heads} equal heads; give a headSize`);
+    }
+    this.options = { ...options, keyValueHeads, headSize };
     const [queryWidth, keyWidth] = [heads * headSize, keyValueHeads * headSize];
     const projection = (width: number): Linear => new Linear(size, width, style(inputBias));
     const norm = (width: number): Norm | undefined =>
@@ -118,7 +139,9 @@ export class Attention extends Module<[x: Tensor, documents: Documents]> {
     this.dropout = new Dropout(options.dropout ?? 0);
   }
 
-  protected forward(x: Tensor, { boundaries, angles, keys, cache }: Documents): Tensor {
+  /** Takes and gives [tokens, size]. */
+  protected forward(x: Tensor, documents: Documents): Tensor {
+    const { boundaries, angles, keys, cache } = documents;
     const { scale, window } = this.options;
     const projected = this.joined
       ? ops.split(this.joined.call(x, keys), this.#widths, -1)

@@ -5,6 +5,7 @@ import { Module } from './module.js';
 
 /** What random masks are keyed by, besides a module's path. No layout of ranks or microbatches changes it. */
 export interface RowKeys {
+  /** The run's seed. */
   readonly seed: number;
   /** From `ops.rowKeys`: one key per row, made of its example and position. */
   readonly rows: Tensor;
@@ -18,7 +19,10 @@ export interface DropoutMask {
 
 /** Zeroes random elements in training, and scales up the rest. */
 export class Dropout extends Module<[x: Tensor, keys: RowKeys | undefined]> {
-  constructor(readonly probability: number) {
+  constructor(
+    /** The chance that an element is dropped. */
+    readonly probability: number,
+  ) {
     super();
     if (!(probability >= 0 && probability < 1)) {
       throw new ShardlineError(
@@ -28,7 +32,7 @@ export class Dropout extends Module<[x: Tensor, keys: RowKeys | undefined]> {
     }
   }
 
-  /** For an op that applies the mask itself. Undefined while nothing is dropped. */
+  /** @internal For an op that applies the mask itself. Undefined while nothing is dropped. */
   mask(keys: RowKeys | undefined): DropoutMask | undefined {
     if (!this.training || this.probability === 0) return undefined;
     if (!keys) {
@@ -40,6 +44,7 @@ export class Dropout extends Module<[x: Tensor, keys: RowKeys | undefined]> {
     return { probability: this.probability, key: randomKey(keys.seed, this.path), rowKeys: keys.rows };
   }
 
+  /** `x` is [tokens, ...]. The keys are needed in training. */
   protected forward(x: Tensor, keys: RowKeys | undefined): Tensor {
     const mask = this.mask(keys);
     return mask ? dropout(x, mask) : x.reshape(x.shape);

@@ -4,7 +4,9 @@ import { normal } from './initializers.js';
 import { Module } from './module.js';
 import { type Initializer, Parameter } from './parameter.js';
 
+/** Options of `Embedding`. */
 export interface EmbeddingOptions {
+  /** By default standard normal, as in PyTorch. */
   initializer?: Initializer;
   /** A row that looking it up does not train. */
   paddingIndex?: number;
@@ -12,7 +14,9 @@ export interface EmbeddingOptions {
 
 /** Looks up a row for each id. */
 export class Embedding extends Module<[ids: Tensor]> {
+  /** [rows, size] */
   readonly weight: Parameter;
+  /** A row that looking it up does not train. */
   readonly paddingIndex: number | undefined;
 
   constructor(rows: number, size: number, { initializer = normal(1), paddingIndex }: EmbeddingOptions = {}) {
@@ -21,6 +25,7 @@ export class Embedding extends Module<[ids: Tensor]> {
     this.paddingIndex = paddingIndex;
   }
 
+  /** Gives each integer id's row, as a new last dimension. */
   protected forward(ids: Tensor): Tensor {
     return embedding(this.weight.value, ids, { paddingIndex: this.paddingIndex });
   }

@@ -19,8 +19,11 @@ import { type Initializer, Parameter } from './parameter.js';
 
 /** Rows that are sorted by expert, with the number for each. */
 export interface ExpertRows {
+  /** [rows, size] */
   readonly rows: Tensor;
+  /** How many of them each expert gets. */
   readonly counts: readonly number[];
+  /** For an adapter's dropout. */
   readonly keys?: RowKeys;
 }
 
@@ -35,14 +38,18 @@ const LOCAL: Dispatcher = { dispatch: (rows, compute) => compute(rows) };
 export class Experts extends Module<[ExpertRows]> {
   /** Each expert's gate rows, and then its up rows. */
   readonly gateUp: GroupedLinear;
+  /** Each expert's last projection. */
   readonly down: GroupedLinear;
-  /** Sharding replaces this when the experts are spread over ranks. */
+  /** @internal Sharding replaces this when the experts are spread over ranks. */
   dispatcher = LOCAL;
 
+  /** @internal */
   constructor(
+    /** The number of experts, on all ranks together. */
     readonly count: number,
     size: number,
     width: number,
+    /** Applied to the gate. */
     readonly activation: ActivationKind,
     initializer?: Initializer,
   ) {
@@ -51,11 +58,12 @@ export class Experts extends Module<[ExpertRows]> {
     this.down = new GroupedLinear(count, width, size, initializer);
   }
 
-  /** Whether an adapter's dropout needs the rows' keys. */
+  /** @internal Whether an adapter's dropout needs the rows' keys. */
   get dropsInputs(): boolean {
     return [this.gateUp, this.down].some(({ lora }) => lora?.dropout.training && lora.dropout.probability > 0);
   }
 
+  /** Gives each row's result, in the rows' order. */
   protected forward(sorted: ExpertRows): Tensor {
     return this.dispatcher.dispatch(sorted, ({ rows, counts, keys }) => {
       const gateUp = this.gateUp.call(rows, counts, keys);
@@ -69,9 +77,13 @@ export class Experts extends Module<[ExpertRows]> {
   }
 }
 
+/** Options of `MixtureOfExperts`. */
 export interface MixtureOptions {
+  /** The number of routed experts. */
   readonly experts: number;
+  /** The inner size of each. */
   readonly width: number;
+  /** Applied to each expert's gate. */
   readonly activation: ActivationKind;
   /** Sigmoid scoring gets a frozen bias, which only decides the choice of experts. */
   readonly routing: Omit<RouteOptions, 'bias'>;
@@ -91,14 +103,20 @@ export interface Routing {
 
 /** Routed experts with an optional shared one. No token is dropped. */
 export class MixtureOfExperts extends Module<[x: Tensor, keys?: RowKeys], { output: Tensor; routing: Routing }> {
+  /** Gives each token's logits over the experts. */
   readonly router: Linear;
+  /** Only with sigmoid scoring. It is frozen. */
   readonly routerBias: Parameter | undefined;
+  /** The routed experts. */
   readonly experts: Experts;
+  /** The expert that every row goes through, if there is one. */
   readonly shared: FeedForward | undefined;
+  /** Weights the shared expert's output, if that is gated. */
   readonly sharedGate: Linear | undefined;
 
   constructor(
     size: number,
+    /** What it was made with. */
     readonly options: MixtureOptions,
     style: LinearStyle = (bias) => ({ bias }),
   ) {
@@ -112,6 +130,7 @@ export class MixtureOfExperts extends Module<[x: Tensor, keys?: RowKeys], { outp
     this.sharedGate = shared?.gated ? new Linear(size, 1, style(false)) : undefined;
   }
 
+  /** Takes and gives [tokens, size]. `routing` is what `ops.balancingLoss` takes. */
   protected forward(x: Tensor, keys?: RowKeys): { output: Tensor; routing: Routing } {
     const { experts, weights, probabilities } = route(this.router.call(x, keys), {
       ...this.options.routing,

@@ -5,18 +5,27 @@ import type { RowKeys } from './dropout.js';
 import { Linear, type LinearStyle } from './linear.js';
 import { Module } from './module.js';
 
+/** Options of `FeedForward`. */
 export interface FeedForwardOptions {
+  /** The inner size. */
   readonly width: number;
-  readonly activation: ActivationKind;
+  /** 'silu' by default. */
+  readonly activation?: ActivationKind;
   /** True by default: `down(activation(gate(x)) × up(x))`. Otherwise `down(activation(up(x)))`. */
   readonly gated?: boolean;
+  /** Whether the projections have a bias; false by default. */
   readonly bias?: boolean;
 }
 
+/** A transformer's dense feed-forward part; by default SwiGLU. */
 export class FeedForward extends Module<[x: Tensor, keys?: RowKeys]> {
+  /** Absent unless it is gated. */
   readonly gate: Linear | undefined;
+  /** From the layer's size to the inner one. */
   readonly up: Linear;
+  /** Back to the layer's size. */
   readonly down: Linear;
+  /** Applied to the gate, or without one to `up`. */
   readonly activation: ActivationKind;
 
   constructor(size: number, options: FeedForwardOptions, style: LinearStyle = (bias) => ({ bias })) {
@@ -25,9 +34,10 @@ export class FeedForward extends Module<[x: Tensor, keys?: RowKeys]> {
     this.gate = gated ? new Linear(size, width, style(bias)) : undefined;
     this.up = new Linear(size, width, style(bias));
     this.down = new Linear(width, size, style(bias));
-    this.activation = options.activation;
+    this.activation = options.activation ?? 'silu';
   }
 
+  /** Takes and gives [..., size]. */
   protected forward(x: Tensor, keys?: RowKeys): Tensor {
     const up = this.up.call(x, keys);
     const inputs = this.gate ? [up, this.gate.call(x, keys)] : [up];

@@ -9,9 +9,11 @@ import { Module } from './module.js';
 import { type Initializer, Parameter } from './parameter.js';
 import { Nf4Weight } from './quantized.js';
 
+/** Options of `Linear`. */
 export interface LinearOptions {
   /** True by default. An initializer gives the bias its first values. */
   bias?: boolean | Initializer;
+  /** The weight's; by default PyTorch's. */
   initializer?: Initializer;
   /** GPT-2 stores its weights as 'in-out'. */
   weightLayout?: 'out-in' | 'in-out';
@@ -24,13 +26,18 @@ export type LinearStyle = (bias: boolean) => LinearOptions;
 export abstract class Projection<Args extends unknown[] = never> extends Module<Args> {
   /** After `quantize()`, the packed form. */
   weight: Parameter;
+  /** The adapter, after `addLora`. */
   lora: Lora | undefined;
 
+  /** @internal */
   constructor(
-    /** The number of experts in a list, or no number for a single matrix. */
+    /** @internal The number of experts in a list, or no number for a single matrix. */
     readonly stack: readonly number[],
+    /** The width of an input row. */
     readonly inputs: number,
+    /** The width of an output row. */
     readonly outputs: number,
+    /** The order of the weight's last two dimensions. */
     readonly weightLayout: 'out-in' | 'in-out',
     initializer: Initializer,
   ) {
@@ -67,6 +74,7 @@ export abstract class Projection<Args extends unknown[] = never> extends Module<
 
 /** `x·Wᵀ + b` over the last dimension. Row keys matter only to an adapter's dropout. */
 export class Linear extends Projection<[x: Tensor, keys?: RowKeys]> {
+  /** [outputs], unless the layer has none. */
   readonly bias: Parameter | undefined;
 
   constructor(
@@ -78,6 +86,7 @@ export class Linear extends Projection<[x: Tensor, keys?: RowKeys]> {
     this.bias = bias ? new Parameter([outputs], bias === true ? defaultLinear(inputs) : bias) : undefined;
   }
 
+  /** Takes [..., inputs], and gives [..., outputs]. */
   protected forward(x: Tensor, keys?: RowKeys): Tensor {
     const { weight, bias, weightLayout } = this;
     const base =
@@ -90,7 +99,9 @@ export class Linear extends Projection<[x: Tensor, keys?: RowKeys]> {
 
 /** One linear layer per expert, over rows that are sorted by expert. Its weight is [experts, outputs, inputs]. */
 export class GroupedLinear extends Projection<[x: Tensor, counts: readonly number[], keys?: RowKeys]> {
+  /** @internal */
   constructor(
+    /** The number of experts. */
     readonly experts: number,
     inputs: number,
     outputs: number,
@@ -99,6 +110,7 @@ export class GroupedLinear extends Projection<[x: Tensor, counts: readonly numbe
     super([experts], inputs, outputs, 'out-in', initializer);
   }
 
+  /** `counts` says how many of the rows each expert has. */
   protected forward(x: Tensor, counts: readonly number[], keys?: RowKeys): Tensor {
     const { weight } = this;
     const base =

@@ -8,7 +8,9 @@ import { Module } from './module.js';
 import { Parameter } from './parameter.js';
 import { cutIntoRuns } from './runs.js';
 
+/** The size and scale of an adapter. */
 export interface LoraOptions {
+  /** The inner size of its two matrices. */
   readonly rank: number;
   /** The product is multiplied by `alpha / rank`. Default: twice the rank. */
   readonly alpha?: number;
@@ -24,9 +26,13 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
   readonly a: Parameter;
   /** [outputs, rank], or one such matrix per expert. It starts at zero. */
   readonly b: Parameter;
+  /** On its input. */
   readonly dropout: Dropout;
+  /** The inner size of its two matrices. */
   readonly rank: number;
+  /** The numerator of `scale`. */
   readonly alpha: number;
+  /** Whether `scale` divides by the rank's square root. */
   readonly rslora: boolean;
 
   /** @internal */
@@ -45,10 +51,12 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
     [this.rank, this.alpha, this.rslora] = [rank, alpha, rslora];
   }
 
+  /** What the product is multiplied by. */
   get scale(): number {
     return this.alpha / (this.rslora ? Math.sqrt(this.rank) : this.rank);
   }
 
+  /** Adds the adapter's product with `x` to `base`, the layer's own output. */
   protected forward(base: Tensor, x: Tensor, keys?: RowKeys, counts?: readonly number[]): Tensor {
     const { a, b, scale } = this;
     return addLowRank(base, x, a.value, b.value, {

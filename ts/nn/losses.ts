@@ -7,20 +7,25 @@ import { formatShape, isFloat, sameShape } from '../tensor/tensor.js';
 export interface LossTerms {
   /** Already weighted. */
   readonly values: Tensor;
+  /** What each term adds to the denominator. */
   readonly normalizers: Tensor;
   /** bool */
   readonly valid: Tensor;
 }
 
+/** Options of `crossEntropyTerms`. */
 export interface CrossEntropyOptions {
   /** [classes] */
   classWeights?: Tensor;
   /** One per row. */
   sampleWeights?: Tensor;
+  /** Rows with this target are not valid; -100 by default. */
   ignoreIndex?: number;
+  /** The share of each target that is spread evenly over the classes. */
   labelSmoothing?: number;
 }
 
+/** Options of `regressionTerms`. */
 export interface RegressionOptions {
   /** 'squared' by default. */
   kind?: 'squared' | 'absolute' | 'huber';

@@ -21,6 +21,7 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
   /** @internal */
   interceptor: Interceptor | undefined;
 
+  /** The module's computation. */
   protected abstract forward(...args: Args): Result;
 
   /** Runs `forward`, and frees the tensors that it made and did not return. */
@@ -68,6 +69,7 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
     for (const parameter of this.parameters()) parameter.dispose();
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

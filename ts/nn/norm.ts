@@ -6,16 +6,21 @@ import { constant } from './initializers.js';
 import { Module } from './module.js';
 import { Parameter } from './parameter.js';
 
+/** Options of `Norm`. */
 export interface NormOptions {
   /** 'rms' by default. A 'layer' norm also subtracts the mean, and has a bias. */
   kind?: 'rms' | 'layer';
+  /** Added under the square root; 1e-5 by default. */
   eps?: number;
 }
 
 /** Normalizes over the last dimension. */
 export class Norm extends Module {
+  /** [size], which starts at 1. */
   readonly weight: Parameter;
+  /** Only a layer norm has one. */
   readonly bias: Parameter | undefined;
+  /** Added under the square root. */
   readonly eps: number;
   /** @internal Whether the backward pass computes the result again. The input must then never be a parameter. */
   redoes = false;
@@ -37,6 +42,7 @@ export class Norm extends Module {
     });
   }
 
+  /** Takes and gives [..., size]. */
   protected forward(x: Tensor): Tensor {
     return this.#redoable(this.#normalize(x, this.weight.value, this.bias?.value), x);
   }

@@ -7,12 +7,17 @@ import { formatShape, isFloat, sizeOf } from '../tensor/tensor.js';
 
 /** Asks for the flat elements `start` to `start + length` of a parameter. */
 export interface InitialRange {
+  /** The first flat element. */
   readonly start: number;
+  /** How many are wanted. */
   readonly length: number;
+  /** The parameter's storage type. Values of another type are converted. */
   readonly dtype: DType;
+  /** Where the shard goes. */
   readonly device: Device;
   /** For random values: the run's seed and the parameter's path, which no layout changes. */
   readonly seed: number;
+  /** The parameter's place in the model. */
   readonly path: string;
 }
 
@@ -21,9 +26,11 @@ export type Initializer = (range: InitialRange) => Tensor;
 
 /** Which of a parameter's logical flat elements lead this rank's shard. The rest of the shard is padding. */
 export interface Region {
+  /** The first flat element. */
   readonly start: number;
+  /** The number of elements, which may be 0. */
   readonly length: number;
-  /** False on a replica, so that norms count each element once. */
+  /** @internal False on a replica, so that norms count each element once. */
   readonly counted: boolean;
 }
 
@@ -48,10 +55,13 @@ export interface Placement {
   reproducible?: boolean;
 }
 
+/** Options of `Parameter`. */
 export interface ParameterOptions {
+  /** The storage type; f32 by default. */
   dtype?: DType;
+  /** By default, whether the type is a float. */
   trainable?: boolean;
-  /** For a tensor-parallel layer: the rows that this rank computes with. */
+  /** @internal For a tensor-parallel layer: the rows that this rank computes with. */
   rows?: RowRange;
 }
 
@@ -73,6 +83,7 @@ export class Parameter implements Disposable {
   path = '';
   /** The logical shape, whatever part of it this rank holds. */
   readonly shape: Shape;
+  /** @internal */
   readonly rows: RowRange | undefined;
   /** @internal The gathered values while the parameter's unit runs. */
   gathered: Tensor | undefined;
@@ -112,6 +123,7 @@ export class Parameter implements Disposable {
     this.#placed?.whole?.track(trainable ? this.#placed.leaf : undefined);
   }
 
+  /** The number of elements of the logical shape. */
   get size(): number {
     return sizeOf(this.shape);
   }
@@ -129,11 +141,12 @@ export class Parameter implements Disposable {
     return this.#require().shard;
   }
 
+  /** Which of the logical elements `shard` holds. */
   get region(): Region {
     return this.#require().region;
   }
 
-  /** The shape of `value`: the logical one, with only this rank's rows. */
+  /** @internal The shape of `value`: the logical one, with only this rank's rows. */
   get localShape(): Shape {
     return this.#require().localShape;
   }
@@ -149,6 +162,7 @@ export class Parameter implements Disposable {
     return this.#initializer;
   }
 
+  /** Whether it has values. */
   get placed(): boolean {
     return this.#placed !== undefined;
   }
@@ -196,10 +210,12 @@ export class Parameter implements Disposable {
     this.#placed = undefined;
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }
 
+  /** Names it, for messages. */
   toString(): string {
     return `the parameter ${this.path || formatShape(this.shape)}`;
   }

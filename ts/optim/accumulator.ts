@@ -6,6 +6,7 @@ import type { Parameter } from '../nn/parameter.js';
 import { type Leaf, Reach } from '../tensor/graph.js';
 import { backward, Gradients, Owned, scope, Tensor } from '../tensor/index.js';
 
+/** Options of `Accumulator`. */
 export interface AccumulatorOptions {
   /** Divide by the sum of weights, in place of the count. */
   weighted?: boolean;
@@ -17,20 +18,28 @@ export interface AccumulatorOptions {
 
 /** How much a microbatch adds to the denominator. The weight is by default the count. */
 export interface Share {
+  /** Its targets. A window that is not weighted needs this. */
   readonly count?: number | bigint;
+  /** For a weighted window. */
   readonly weight?: number;
 }
 
 /** A microbatch's loss without a loss context: a sum, or a mean that its share multiplies. */
 export type MicrobatchLoss = Share & ({ readonly sum: Tensor } | { readonly mean: Tensor });
 
-interface WindowTotals {
+/** What a window has taken in. */
+export interface WindowTotals {
+  /** The calls of `backward` and `add`. */
   readonly microbatches: number;
+  /** The sum of their counts. */
   readonly count: bigint;
+  /** The sum of their weights. */
   readonly weight: number;
 }
 
+/** What `finish` hands over. */
 export interface FinishedWindow extends WindowTotals {
+  /** For `optimizer.step`. They belong to the scope that is open. */
   readonly gradients: Gradients;
   /** The denominator is zero: there is no mean, and the caller should skip the step. */
   readonly empty: boolean;
@@ -38,8 +47,11 @@ export interface FinishedWindow extends WindowTotals {
 
 /** Sums gradient shards over the microbatches of a window, and divides once at its end. */
 export class Accumulator extends Owned {
+  /** Whether it divides by the weight, and not by the count. */
   readonly weighted: boolean;
+  /** The factor on each loss. */
   readonly lossScale: number;
+  /** The type of the sums. */
   readonly precision: 'f32' | 'f64';
   readonly #parameters: readonly Parameter[];
   /** How each parameter was placed when the window opened; undefined for a frozen one. */
@@ -65,14 +77,17 @@ export class Accumulator extends Owned {
     }
   }
 
+  /** How many it has taken in since it was last finished. */
   get microbatches(): number {
     return this.#totals.microbatches;
   }
 
+  /** The sum of their counts. */
   get count(): bigint {
     return this.#totals.count;
   }
 
+  /** The sum of their weights. */
   get weight(): number {
     return this.#totals.weight;
   }
@@ -217,6 +232,7 @@ export class Accumulator extends Owned {
     throw new ShardlineError('argument', `there is a gradient for ${whose}`);
   }
 
+  /** @internal */
   protected override release(): void {
     this.reset();
   }

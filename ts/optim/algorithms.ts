@@ -1,10 +1,12 @@
 import { type AlgorithmSpec, native, ShardlineError } from '../native/index.js';
 import type { Tensor } from '../tensor/index.js';
 
+/** An algorithm's settings, as plain JSON. */
 export type AlgorithmOptions = Readonly<Record<string, number | boolean | string | readonly number[]>>;
 
 /** How a group's parameters are updated. Make one with `adamw` and its siblings, or with `defineAlgorithm`. */
 export interface Algorithm {
+  /** Such as 'adamw'. Records hold it. */
   readonly name: string;
   /** Every option, defaults included, as plain JSON. */
   readonly options: AlgorithmOptions;
@@ -18,41 +20,63 @@ export interface Algorithm {
   readonly update?: ElementwiseUpdate<string>;
 }
 
-interface CommonOptions {
+/** What every built-in algorithm takes. */
+export interface CommonAlgorithmOptions {
+  /** Default: 0, but 0.01 for `adamw`. */
   weightDecay?: number;
   /** Climbs the gradient. */
   maximize?: boolean;
 }
 
-export interface AdamOptions extends CommonOptions {
+/** Options of `adam` and `adamw`. */
+export interface AdamOptions extends CommonAlgorithmOptions {
+  /** The decay of the two moments. Default: [0.9, 0.999]. */
   betas?: readonly [number, number];
+  /** Default: 1e-8. */
   eps?: number;
+  /** Divides by the greatest second moment so far. */
   amsgrad?: boolean;
   /** Spares a weight from decay where it and the new first moment have opposite signs. */
   cautious?: boolean;
 }
 
-export interface SgdOptions extends CommonOptions {
+/** Options of `sgd`. */
+export interface SgdOptions extends CommonAlgorithmOptions {
+  /** Default: 0. */
   momentum?: number;
+  /** Default: 0. */
   dampening?: number;
+  /** Uses Nesterov's momentum. */
   nesterov?: boolean;
 }
 
-export interface AdagradOptions extends CommonOptions {
+/** Options of `adagrad`. */
+export interface AdagradOptions extends CommonAlgorithmOptions {
+  /** Step t divides the rate by 1 + (t − 1) × this. Default: 0. */
   lrDecay?: number;
+  /** What the sum of squares starts at. Default: 0. */
   initialAccumulatorValue?: number;
+  /** Default: 1e-10. */
   eps?: number;
 }
 
-export interface RmspropOptions extends CommonOptions {
+/** Options of `rmsprop`. */
+export interface RmspropOptions extends CommonAlgorithmOptions {
+  /** The decay of the mean square. Default: 0.99. */
   alpha?: number;
+  /** Default: 1e-8. */
   eps?: number;
+  /** Default: 0. */
   momentum?: number;
+  /** Divides by the standard deviation, in place of the root mean square. */
   centered?: boolean;
 }
 
-export interface AdanOptions extends CommonOptions {
+/** Options of `adan`. */
+export interface AdanOptions extends CommonAlgorithmOptions {
+  /** The decay of its three averages. Default: [0.98, 0.92, 0.99]. */
   betas?: readonly [number, number, number];
+  /** Default: 1e-8. */
   eps?: number;
   /** Decays as AdamW does, in place of dividing by 1 + lr · weightDecay. */
   noProx?: boolean;
@@ -109,7 +133,9 @@ export const adan = (options: AdanOptions = {}): Algorithm =>
 
 /** Flat f32 tensors of one size, which hold the same elements of a parameter. */
 export interface Elements<Slot extends string> {
+  /** In f32: the master, if there is one. */
   readonly weight: Tensor;
+  /** One tensor for each slot. */
   readonly state: Readonly<Record<Slot, Tensor>>;
 }
 
@@ -118,7 +144,9 @@ export type ElementwiseUpdate<Slot extends string> = (
   current: Elements<Slot> & { readonly gradient: Tensor; readonly lr: number; readonly step: number },
 ) => Elements<Slot>;
 
+/** What `defineAlgorithm` takes. */
 export interface AlgorithmDefinition<Slot extends string> {
+  /** Records hold it, and a restore compares it. */
   name: string;
   /** What `update` depends on, for records and for the check that all ranks agree. */
   options?: AlgorithmOptions;

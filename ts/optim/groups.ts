@@ -2,17 +2,21 @@ import { ShardlineError } from '../native/index.js';
 import { Parameter } from '../nn/parameter.js';
 import { type Algorithm, refuseUnknown } from './algorithms.js';
 
-const CLIP_KINDS = ['value', 'parameter-norm', 'model-norm'] as const;
+const CLIP_KINDS: readonly Clip['by'][] = ['value', 'parameter-norm', 'model-norm'];
 
 /** Limits each element, each parameter's whole norm, or the norm over all of the optimizer's groups. */
 export interface Clip {
-  readonly by: (typeof CLIP_KINDS)[number];
+  /** Which of the three. */
+  readonly by: 'value' | 'parameter-norm' | 'model-norm';
+  /** Above 0. */
   readonly limit: number;
 }
 
+/** Some parameters, and how to update them. */
 export interface ParameterGroupOptions {
   /** Frozen ones may be listed; they are left alone while they are frozen. */
   parameters: Iterable<Parameter>;
+  /** Such as `adamw()`. */
   algorithm: Algorithm;
   /** By default the algorithm's. */
   lr?: number;
@@ -24,11 +28,15 @@ export interface ParameterGroupOptions {
 
 /** A group with its defaults filled in. */
 export interface ParameterGroup {
+  /** Those that it updates. */
   readonly parameters: readonly Parameter[];
+  /** How it updates them. */
   readonly algorithm: Algorithm;
   /** May be changed between steps, on all ranks alike. */
   lr: number;
+  /** Absent if the group is not clipped. */
   readonly clip: Clip | undefined;
+  /** Whether bf16 and f16 weights have an f32 master. */
   readonly masterWeights: boolean;
 }
 

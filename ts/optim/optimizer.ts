@@ -18,6 +18,7 @@ import {
   tensorsOf,
 } from './state.js';
 
+/** Options of `Optimizer`. */
 export interface OptimizerOptions {
   /** All ranks that hold a part of any parameter. Each lists the same groups and takes every step. */
   group?: Group | undefined;
@@ -27,6 +28,7 @@ export interface OptimizerOptions {
   model?: { parameters(): Parameter[] };
 }
 
+/** Options of one step. */
 export interface StepOptions {
   /** Stands in for every group's rate in this step. */
   lr?: number;
@@ -34,6 +36,7 @@ export interface StepOptions {
   lrFactor?: number;
 }
 
+/** What a step found and did. */
 export interface StepResult {
   /** The norm over all groups and ranks, after `scale` and before clipping. */
   readonly gradNorm: number;
@@ -57,6 +60,7 @@ const DIVIDING_FAILURES: readonly string[] = ['transport', 'internal'];
 
 /** Updates sharded or whole parameters. A step is all or nothing, and has one collective. */
 export class Optimizer extends Owned {
+  /** In the order in which they were given. */
   readonly groups: readonly ParameterGroup[];
   readonly #ranks: Group | undefined;
   #states = new Map<Parameter, ParameterState>();
@@ -160,6 +164,7 @@ export class Optimizer extends Owned {
     this.#failure = undefined;
   }
 
+  /** @internal */
   protected override release(): void {
     for (const tensor of [...this.#states.values()].flatMap(tensorsOf)) tensor.dispose();
     this.#states.clear();

@@ -2,8 +2,11 @@ import { ShardlineError } from '../native/index.js';
 
 /** What a schedule was made from, as plain JSON, so that a record can tell whether it has changed. */
 export interface ScheduleDefinition {
+  /** The kind of schedule, such as 'cosine'. */
   readonly name: string;
+  /** Its settings. */
   readonly options?: Readonly<Record<string, number | string>>;
+  /** The schedules that it combines. */
   readonly parts?: readonly ScheduleDefinition[];
 }
 
@@ -24,6 +27,7 @@ export class Schedule {
   /** `curve` gives the factor of the step that follows `position` finished ones. */
   constructor(
     private readonly curve: (position: number) => number,
+    /** What a record stores, and a restore compares. */
     readonly definition: ScheduleDefinition = { name: 'custom' },
   ) {}
 
@@ -42,21 +46,25 @@ export class Schedule {
     return this.at(this.#position);
   }
 
+  /** The factor after `position` steps. */
   at(position: number): number {
     checkCount('schedule', 'the position', position);
     return this.curve(position);
   }
 
+  /** Moves on to the next step. */
   advance(): void {
     this.#position += 1;
   }
 }
 
+/** Options of a schedule that begins with a warm-up. */
 export interface WarmupOptions {
   /** The factor rises in a line from 0 over this many steps. Default 0. */
   warmupSteps?: number;
 }
 
+/** Options of a schedule that falls until the run's end. */
 export interface DecayOptions extends WarmupOptions {
   /** All steps of the run, warm-up included. */
   steps: number;
@@ -139,7 +147,7 @@ export const schedules = {
   },
 
   /** Warm-up, stable, decay: rises from `minRatio` to 1, stays, and falls back over the last `decaySteps`. */
-  wsd(options: DecayOptions & { decaySteps: number; decay?: keyof typeof DECAYS }): Schedule {
+  wsd(options: DecayOptions & { decaySteps: number; decay?: 'linear' | 'cosine' | '1-sqrt' }): Schedule {
     const { steps, decaySteps, warmupSteps = 0, minRatio = 0, decay = 'cosine' } = options;
     for (const [name, count] of Object.entries({ steps, warmupSteps, decaySteps })) checkCount('wsd', name, count);
     checkFraction('wsd', 'minRatio', minRatio);
@@ -160,7 +168,9 @@ export const schedules = {
   product: (...parts: Schedule[]): Schedule =>
     combined('product', parts, (factors) => factors.reduce((product, factor) => product * factor)),
 
+  /** Likewise their sum. */
   sum: (...parts: Schedule[]): Schedule => combined('sum', parts, total),
 
+  /** Likewise their mean. */
   mean: (...parts: Schedule[]): Schedule => combined('mean', parts, (factors) => total(factors) / factors.length),
 };

@@ -1,31 +1,33 @@
 import { ShardlineError } from '../native/index.js';
 
-type Row = ArrayLike<number>;
-
-interface Identified {
-  /** A number for each document that no other in the run has. Dropout is keyed by it, so a model with dropout needs it. */
-  readonly exampleIds?: readonly number[];
-}
-
 /** Documents laid end to end. Attention, positions and the label shift stop at their boundaries. */
-export interface PackedBatch extends Identified {
-  readonly tokens: Row;
+export interface PackedBatch {
+  /** All documents' token ids. */
+  readonly tokens: ArrayLike<number>;
   /** Where each document starts, and then the number of tokens. */
   readonly boundaries: readonly number[];
   /** Aligned with `tokens`; by default the tokens themselves. */
-  readonly labels?: Row;
+  readonly labels?: ArrayLike<number>;
+  /** A number for each document that no other in the run has. A model with dropout needs it, to key its masks. */
+  readonly exampleIds?: readonly number[];
 }
 
 /** [batch, time]. Padding is removed before the model runs, so it costs nothing and changes nothing. */
-export interface PaddedBatch extends Identified {
-  readonly tokens: readonly Row[];
+export interface PaddedBatch {
+  /** A row of token ids for each document. */
+  readonly tokens: readonly ArrayLike<number>[];
   /** 0 marks padding, on either side. */
-  readonly mask?: readonly Row[];
-  readonly labels?: readonly Row[];
+  readonly mask?: readonly ArrayLike<number>[];
+  /** Aligned with `tokens`; by default the tokens themselves. */
+  readonly labels?: readonly ArrayLike<number>[];
+  /** A number for each document that no other in the run has. A model with dropout needs it, to key its masks. */
+  readonly exampleIds?: readonly number[];
 }
 
+/** The documents of one rank's forward pass. There may be none. */
 export type Batch = PackedBatch | PaddedBatch;
 
+/** How labels become targets. */
 export interface TargetOptions {
   /** The label of a row without a target; -100 by default. */
   ignoreIndex?: number;
@@ -35,7 +37,9 @@ export interface TargetOptions {
 
 /** A batch in the form that the model computes with. */
 export interface Rows {
+  /** One id for each row, without padding. */
   readonly tokens: Int32Array;
+  /** Where each document starts, and then the number of rows. */
   readonly boundaries: readonly number[];
   /** The label that each row predicts, or the ignore index. */
   readonly targets: Int32Array;
@@ -43,7 +47,7 @@ export interface Rows {
   readonly targetCounts: readonly number[];
 }
 
-function integers(name: string, values: Row): Int32Array {
+function integers(name: string, values: ArrayLike<number>): Int32Array {
   const exact = new Int32Array(values);
   if (values instanceof Int32Array) return exact;
   const odd = exact.findIndex((value, i) => value !== values[i]);
@@ -60,7 +64,7 @@ function unpad({ tokens, mask, labels = tokens }: PaddedBatch): Required<Omit<Pa
       throw new ShardlineError('shape', `a padded batch's ${name} must have the shape of its tokens`);
     }
   }
-  const real = (rows: readonly Row[]): number[][] =>
+  const real = (rows: readonly ArrayLike<number>[]): number[][] =>
     rows.map((row, i) => Array.from(row).filter((_, time) => !mask || mask[i]?.[time]));
   const documents = real(tokens);
   const boundaries = [0];
@@ -75,7 +79,8 @@ function checkBoundaries(boundaries: readonly number[], tokens: number): void {
   }
 }
 
-export function rowsOf(batch: Batch, { ignoreIndex = -100, shift = true }: TargetOptions): Rows {
+/** Checks a batch, removes its padding, and shifts its labels within each document. */
+export function rowsOf(batch: Batch, { ignoreIndex = -100, shift = true }: TargetOptions = {}): Rows {
   const { tokens, boundaries, labels = tokens } = 'boundaries' in batch ? batch : unpad(batch);
   checkBoundaries(boundaries, tokens.length);
   if (labels.length !== tokens.length) {

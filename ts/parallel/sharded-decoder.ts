@@ -4,7 +4,7 @@ import { HybridContext, type LossContext } from '../distributed/loss-context.js'
 import type { MeshGroups } from '../distributed/mesh.js';
 import type { ScopedGroup } from '../distributed/scoped-group.js';
 import { ShardedModel, type ShardOptions } from '../distributed/sharding.js';
-import type { AroundLayer, Decoder } from '../models/decoder.js';
+import type { Decoder, LayerInput } from '../models/decoder.js';
 import { ShardlineError } from '../native/index.js';
 import { Dropout } from '../nn/dropout.js';
 import type { LossTerms } from '../nn/losses.js';
@@ -27,26 +27,32 @@ export interface HeadInput extends Rows {
 }
 
 /** A per-layer callback's view: the gathered layer, the hidden state, and the groups for collectives of its own. */
-export type LayerCall = Parameters<AroundLayer>[0] & {
+export interface LayerCall extends LayerInput {
+  /** The context of this loss. */
   context: LossContext;
   /** With a hybrid context, its scoped expert group. */
   expert: ScopedGroup | undefined;
-};
+}
 
-export interface RunOptions extends TargetOptions {
+/** Options of a sharded decoder's `run` and `loss`. */
+export interface ForwardOptions extends TargetOptions {
   /** Runs in place of each layer, and returns the next hidden state. `run(hidden)` is the layer's own computation. */
   layer?: (call: LayerCall) => Tensor;
 }
 
-export interface LossOptions extends RunOptions {
+/** Options of a sharded decoder's `loss`. */
+export interface LossOptions extends ForwardOptions {
   /** The caller's loss in place of causal cross-entropy: weighted terms, or a sum with its count. */
   objective?: (input: HeadInput) => LossTerms | { sum: Tensor; count: number | bigint };
+  /** Of the causal loss; 0 by default. */
   labelSmoothing?: number;
   /** The coefficient of the balancing loss in the causal loss; by default the model's own. */
   routerAuxLoss?: number;
+  /** Gets, for each expert layer, how many of this rank's rows went to each expert. */
   onExpertLoad?: (load: HeadInput['expertLoad']) => void;
 }
 
+/** Options of `shardDecoder`. */
 export interface ShardDecoderOptions extends Omit<ShardOptions, 'units'> {
   /** Recomputes each layer's activations in the backward pass. */
   recompute?: boolean;
@@ -57,6 +63,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
   readonly #seed: number;
   readonly #dropouts: readonly Dropout[];
 
+  /** @internal */
   constructor(decoder: Decoder, mesh: MeshGroups, { recompute, ...options }: ShardDecoderOptions = {}) {
     super(decoder, mesh, { ...options, units: decoder.stages() });
     if (recompute !== undefined) for (const layer of decoder.layers) layer.recomputes = recompute;
@@ -68,7 +75,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
   }
 
   /** Runs a batch up to the head, and returns what `use` makes of it. The context stays open. */
-  run<T>(context: LossContext, batch: Batch, use: (input: HeadInput) => T, options: RunOptions = {}): T {
+  run<T>(context: LossContext, batch: Batch, use: (input: HeadInput) => T, options: ForwardOptions = {}): T {
     return this.forward(context, (decoder) => {
       const rows = rowsOf(batch, options);
       const { layer } = options;

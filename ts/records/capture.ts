@@ -36,6 +36,7 @@ export class PendingRecord implements Disposable {
 
   /** @internal */
   constructor(
+    /** Where the record will be. */
     readonly folder: string,
     training: Training,
     options: CaptureOptions,
@@ -103,6 +104,7 @@ export class PendingRecord implements Disposable {
     if (!this.#isCommitted) this.#draft?.[Symbol.dispose]();
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }

@@ -13,19 +13,25 @@ import { firstDifference, toJson } from './plain-data.js';
 
 /** A module, or a sharded model. */
 export interface HasParameters {
+  /** All of them, each once. */
   parameters(): Parameter[];
 }
 
 /** What a record holds. Only the model is required. */
 export interface Training<State = unknown> {
+  /** Its parameters are stored by their paths. */
   readonly model: HasParameters;
+  /** Its groups' options and state. */
   readonly optimizer?: Optimizer;
+  /** Its position and definition. */
   readonly schedule?: Schedule;
+  /** Its pending gradients and totals. */
   readonly window?: Accumulator;
   /** Plain data, with bigints if you like. The first rank's is stored. */
   readonly state?: State;
 }
 
+/** Options of `capture` and `captureAsync`. */
 export interface CaptureOptions {
   /** All ranks that hold a part of the model. Each of them makes the same calls. */
   readonly group?: Group;

@@ -21,6 +21,7 @@ export interface RestoreOptions<Model, State, O, S> {
   readonly model: (state: State) => Model | Promise<Model>;
   /** Its groups get their state, and their rates, from the record. */
   readonly optimizer?: (model: Model, state: State) => O;
+  /** It gets its position from the record. */
   readonly schedule?: (state: State) => S;
   /** False leaves the pending gradients unread. */
   readonly window?: boolean;
@@ -28,10 +29,15 @@ export interface RestoreOptions<Model, State, O, S> {
   readonly acceptChanged?: readonly ('optimizer' | 'schedule' | 'base')[];
 }
 
+/** What the callbacks of `restore` made, in the record's state. The caller disposes of them. */
 export interface Restored<Model, State, O, S> {
+  /** With the record's values. */
   readonly model: Model;
+  /** The caller's own. */
   readonly state: State;
+  /** Undefined without its callback. */
   readonly optimizer: O;
+  /** Undefined without its callback. */
   readonly schedule: S;
   /** As it was at the capture, over all of the model's parameters. */
   readonly window: Accumulator | undefined;

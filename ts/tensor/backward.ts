@@ -5,6 +5,7 @@ import { type Edge, type GradientTarget, type Leaf, type Node, Reach } from './g
 import { scope } from './ownership.js';
 import { formatShape, sizeOf, Tensor } from './tensor.js';
 
+/** Options of `backward`. */
 export interface BackwardOptions {
   /** Adds to these gradients, in place of starting from none. */
   into?: Gradients;

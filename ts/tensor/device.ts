@@ -1,7 +1,17 @@
-import { type MemoryUse, native, ShardlineError } from '../native/index.js';
+import { native, ShardlineError } from '../native/index.js';
 import type { Device } from './tensor.js';
 
-export type { MemoryUse };
+/** A device's memory, in bytes. */
+export interface MemoryUse {
+  /** What tensors take now. */
+  readonly live: number;
+  /** The most that they have taken. */
+  readonly peak: number;
+  /** What the allocator holds, its cache included. */
+  readonly held: number;
+  /** The most that tensors may take. */
+  readonly limit: number;
+}
 
 let current: Device = 'cpu';
 
@@ -21,11 +31,12 @@ export function setTf32(allowed: boolean): void {
   native.setTf32(allowed);
 }
 
-/** A device's bytes: `live` now, at the `peak`, `held` including its cache, and the `limit` on live ones. */
+/** How much of a device's memory this process uses. */
 export function memoryUse(device: Device = current): MemoryUse {
   return native.memoryUse(device);
 }
 
+/** Starts `memoryUse().peak` again from the bytes that are live now. */
 export function resetPeakMemory(device: Device = current): void {
   native.resetPeakMemory(device);
 }

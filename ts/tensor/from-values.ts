@@ -13,13 +13,16 @@ import {
 } from './tensor.js';
 
 type Scalar = number | bigint | boolean;
-export type TensorValues = Scalar | HostArray | readonly TensorValues[];
+/** A value, a typed array, or nested arrays of those. */
+export type TensorValues = number | bigint | boolean | HostArray | readonly TensorValues[];
 
+/** Options of `tensor`. */
 export interface TensorOptions {
   /** By default, the nesting of the values. */
   shape?: Shape;
   /** By default, that of a typed array, and otherwise f32. */
   dtype?: DType;
+  /** By default the one of `setDefaultDevice`. */
   device?: Device;
 }
 

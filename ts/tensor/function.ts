@@ -5,20 +5,27 @@ import { scope } from './ownership.js';
 import { activeRegion, REPLAYED } from './recompute.js';
 import { isFloat, Tensor } from './tensor.js';
 
-type Outputs = Tensor | readonly Tensor[];
+/** What a function with its own gradient returns. */
+export type Outputs = Tensor | readonly Tensor[];
 
 /** With several outputs, those that the loss does not depend on have no gradient. */
-type GradientOf<O extends Outputs> = O extends Tensor ? Tensor : { readonly [K in keyof O]: Tensor | undefined };
+export type GradientOf<O extends Outputs> = O extends Tensor ? Tensor : { readonly [K in keyof O]: Tensor | undefined };
 
+/** What a backward rule is given. */
 export interface BackwardCall<O extends Outputs, S extends Saved> {
+  /** The gradient of the output. */
   readonly grad: GradientOf<O>;
+  /** What `forward` saved. */
   readonly saved: S;
   /** For a rule that computes several gradients at once; undefined for an input that needs none. */
   target(input: number): GradientTarget | undefined;
 }
 
+/** What `withGradient` takes. */
 export interface FunctionDefinition<O extends Outputs, S extends Saved> {
+  /** For error messages. */
   name: string;
+  /** The tensors that gradients go to. */
   inputs: readonly (Tensor | undefined)[];
   /** `needs` tells which inputs need a gradient. Only the tensors in `saved` still exist when `backward` runs. */
   forward(needs: readonly boolean[]): { output: O; saved?: S };

@@ -1,7 +1,7 @@
 import { native, ShardlineError } from '../native/index.js';
 import type { Edge, Leaf } from './graph.js';
 import { Owned } from './ownership.js';
-import { type DType, sizeOf, Tensor } from './tensor.js';
+import { type DType, type Shape, sizeOf, Tensor } from './tensor.js';
 
 /** Sums of gradients by edge. A sum is changed in place only while nothing else can see its memory. */
 export class GradientSums<Key extends Edge> {
@@ -74,6 +74,10 @@ export class GradientSums<Key extends Edge> {
 
 /** A parameter, or a tensor after `requireGradient()`. */
 export interface Variable {
+  /** Its logical shape. */
+  readonly shape: Shape;
+  /** Its storage type. */
+  readonly dtype: DType;
   /** @internal */
   readonly leaf: Leaf | undefined;
 }
@@ -96,6 +100,7 @@ export class Gradients extends Owned {
     this.sums = new GradientSums((leaf) => (precision === 'f64' ? 'f64' : leaf.dtype));
   }
 
+  /** Whether a loss reached the variable. */
   has(variable: Variable): boolean {
     return this.unscaled(variable) !== undefined;
   }
@@ -134,6 +139,7 @@ export class Gradients extends Owned {
     );
   }
 
+  /** @internal */
   protected override release(): void {
     this.sums.clear();
   }

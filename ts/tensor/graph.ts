@@ -17,8 +17,10 @@ export interface Leaf extends TensorSpec {
   readonly startsFromZero?: boolean;
 }
 
+/** The tensors that a forward rule keeps for its backward rule, by name. */
 export type Saved = Readonly<Record<string, Tensor | undefined>>;
 
+/** Where an input's gradient goes. */
 export interface GradientTarget {
   /** The gradient so far, if the rule may add to it in place. A rule that does so returns this very tensor. */
   readonly existing: Tensor | undefined;

@@ -13,6 +13,7 @@ export abstract class Owned implements Disposable {
   #owner = openScopes.at(-1)?.add(this);
   #disposed = false;
 
+  /** Whether this has been freed. */
   get disposed(): boolean {
     return this.#disposed;
   }
@@ -31,6 +32,7 @@ export abstract class Owned implements Disposable {
     this.keep().release();
   }
 
+  /** Calls `dispose`, for `using`. */
   [Symbol.dispose](): void {
     this.dispose();
   }
@@ -40,6 +42,7 @@ export abstract class Owned implements Disposable {
     if (this.#owner === ending) this.keep().#owner = openScopes.at(-1)?.add(this);
   }
 
+  /** @internal */
   protected abstract release(): void;
 }
 

@@ -1,10 +1,13 @@
-import { type DeviceName, type DTypeName, type Handle, native, ShardlineError } from '../native/index.js';
+import { type Handle, native, ShardlineError } from '../native/index.js';
 import type { Edge, Leaf } from './graph.js';
 import { Owned } from './ownership.js';
 import type { Recipe } from './redo.js';
 
-export type DType = DTypeName;
-export type Device = DeviceName;
+/** The type of a tensor's elements. */
+export type DType = 'f32' | 'bf16' | 'f16' | 'f64' | 'i32' | 'i64' | 'bool';
+/** Where a tensor lives. 'cuda' is this rank's GPU. */
+export type Device = 'cpu' | 'cuda';
+/** The size of each dimension. */
 export type Shape = readonly number[];
 
 /** What a tensor is, apart from its values. */
@@ -30,6 +33,7 @@ const HOST_ARRAYS = {
   bool: Uint8Array,
 } satisfies Record<DType, unknown>;
 
+/** A tensor's elements in JavaScript's memory. */
 export type HostArray = Float32Array | Float64Array | Int32Array | BigInt64Array | Uint8Array;
 
 export const hostType = (dtype: DType): DType => (dtype === 'bf16' || dtype === 'f16' ? 'f32' : dtype);
@@ -66,10 +70,13 @@ function hold(handle: Handle): Held {
   return { handle, shape, dtype, device, storage: description[0] as number, users: 0 };
 }
 
-/** A contiguous, row-major array on a device. Ops never change their inputs. */
-export class Tensor extends Owned implements TensorSpec {
+/** A contiguous, row-major array on a device. `tensor` and the ops make them, and never change their inputs. */
+export class Tensor extends Owned {
+  /** The size of each dimension. */
   readonly shape: Shape;
+  /** The type of its elements. */
   readonly dtype: DType;
+  /** Where it lives. */
   readonly device: Device;
   /** @internal The same for all views of one storage. */
   readonly storage: number;
@@ -191,10 +198,12 @@ export class Tensor extends Owned implements TensorSpec {
     return Number(this.read()[0]);
   }
 
+  /** Its type and shape, such as `f32[2, 3]`. */
   override toString(): string {
     return `${this.dtype}${formatShape(this.shape)}`;
   }
 
+  /** @internal */
   protected override release(): void {
     if (--this.#held.users === 0) native.free(this.#held.handle);
     this.recipe?.release();

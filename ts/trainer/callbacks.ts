@@ -6,12 +6,14 @@ import { Interrupted } from './signals.js';
  * Training waits for `onStep`, `onEvaluation` and `onCheckpoint`, and for the promises that they return, so an abort in
  * one of the first two stops it at that very step. Any callback that throws or rejects stops the run, which saves.
  */
-export interface Callbacks {
+export interface TrainerCallbacks {
   /** `steps` is the run's length. */
   onStep?(metrics: StepMetrics, steps: number): unknown;
   /** If `metrics.best` is set, best/ holds this step's model. */
   onEvaluation?(metrics: EvalMetrics): unknown;
+  /** `path` is a checkpoint that is committed. */
   onCheckpoint?(path: string): unknown;
+  /** A Trainer prints nothing, so show these. */
   onWarning?(message: string): unknown;
   /** Gets every event, the progress of downloads and of tokenizing included. */
   onEvent?(event: RunEvent): unknown;
@@ -19,7 +21,7 @@ export interface Callbacks {
 
 const AWAITED = { step: 'onStep', evaluation: 'onEvaluation', checkpoint: 'onCheckpoint' } as const;
 
-function callOwn(callbacks: Callbacks, event: RunEvent): unknown {
+function callOwn(callbacks: TrainerCallbacks, event: RunEvent): unknown {
   if (event.type === 'step') return callbacks.onStep?.(event.metrics, event.steps);
   if (event.type === 'evaluation') return callbacks.onEvaluation?.(event.metrics);
   if (event.type === 'checkpoint') return callbacks.onCheckpoint?.(event.path);
@@ -28,7 +30,7 @@ function callOwn(callbacks: Callbacks, event: RunEvent): unknown {
 
 /** Runs a job whose events go to `callbacks`. Unless stopped, it waits for them. It throws their first error. */
 export async function withCallbacks<Result>(
-  callbacks: Callbacks,
+  callbacks: TrainerCallbacks,
   signal: AbortSignal | undefined,
   job: (hooks: JobOptions) => Promise<Result>,
 ): Promise<Result> {

@@ -15,12 +15,15 @@ import { describeLayout, makeMesh, openModel, type RankTask } from './session.js
 import { Interrupted, statusOf } from './signals.js';
 import { wavesOfAll } from './waves.js';
 
+/** What `evaluate` gives. */
 export interface Evaluation {
   /** The mean cross-entropy per target, without label smoothing. */
   readonly loss: number;
+  /** The exponential of the loss. */
   readonly perplexity: number;
   /** The number of targets. */
   readonly tokens: number;
+  /** The number of examples. */
   readonly examples: number;
   /** The share of the targets that were the likeliest token. */
   readonly accuracy: number;

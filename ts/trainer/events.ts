@@ -8,9 +8,11 @@ export interface StepMetrics {
   readonly loss: number | null;
   /** Before clipping. */
   readonly gradNorm: number | null;
+  /** The step's learning rate. */
   readonly lr: number;
   /** The number of targets. */
   readonly tokens: number;
+  /** The step's time, without evaluations. */
   readonly seconds: number;
   /** Counts all tokens that went through the model, whether they were targets or not. */
   readonly tokensPerSecond: number;
@@ -28,12 +30,15 @@ export interface EvalMetrics {
   readonly step: number;
   /** The mean cross-entropy per target, without label smoothing. */
   readonly loss: number;
+  /** The exponential of the loss. */
   readonly perplexity: number;
   /** The share of the targets that were the likeliest token. */
   readonly accuracy: number;
   /** The number of targets. */
   readonly tokens: number;
+  /** The number of examples. */
   readonly examples: number;
+  /** The evaluation's time. */
   readonly seconds: number;
   /** A fingerprint of the held-out data, which a resume may change. */
   readonly data?: string;

@@ -2,6 +2,7 @@
 import { existsSync } from 'node:fs';
 import {
   type DataReport,
+  defaultMaxLength,
   type Examples,
   fingerprintOf,
   type LoadedExamples,
@@ -17,7 +18,6 @@ import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
 import { counted } from './session.js';
 
-export const DEFAULT_MAX_LENGTH = 2048;
 const DATA_FLAGS = ['data', 'columns', 'asChat', 'chatTemplate', 'trainOn', 'maxLength', 'skipBadRows'] as const;
 
 type DataSettings = Pick<EvalSettings, (typeof DATA_FLAGS)[number]>;
@@ -42,7 +42,7 @@ export async function loadData(
 ): Promise<LoadedExamples> {
   const { data, columns, asChat, trainOn, skipBadRows } = settings;
   const { maxPositions, positions, vocabularySize } = decoder.config;
-  const { maxLength = Math.min(DEFAULT_MAX_LENGTH, maxPositions) } = settings;
+  const { maxLength = defaultMaxLength(maxPositions) } = settings;
   if (maxLength > maxPositions) {
     const message = `--max-length is ${maxLength}, but the model was made for at most ${maxPositions} tokens`;
     if (positions.kind === 'learned') throw badOption(`${message}; lower it`);

@@ -3,7 +3,7 @@ import { existsSync, readdirSync, realpathSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
 import { baseOfAdapter, isAdapterFolder } from '../models/adapter-save.js';
-import { type LoadOptions, loadDecoder, torchDType } from '../models/load.js';
+import { type LoadDecoderOptions, loadDecoder, torchDType } from '../models/load.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { assignPaths } from '../nn/module.js';
 import { buffersOf } from '../records/buffers.js';
@@ -15,6 +15,7 @@ import { CHECKPOINTS_FOLDER, CheckpointFolder, findCheckpoint } from './checkpoi
 import { type CheckpointState, checkpointState } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
 import { adapterIdentity, modelDifference, modelIdentity } from './identity.js';
+import type { ExportOptions } from './job-options.js';
 import { described, text, toggle } from './option-types.js';
 import { badOption, EXPORT_DTYPE, parseOptions, TRAIN_SCHEMA, type TrainSettings } from './options.js';
 
@@ -32,8 +33,6 @@ export const EXPORT_SCHEMA = z.strictObject({
   ),
 });
 
-/** The flags of `shardline export`, in camel case. */
-export type ExportOptions = z.input<typeof EXPORT_SCHEMA>;
 type ExportSettings = z.output<typeof EXPORT_SCHEMA>;
 
 function checkNew(out: string): void {
@@ -43,8 +42,8 @@ function checkNew(out: string): void {
   throw badOption(`--out ${out} exists already; give a new folder`);
 }
 
-function loadBase(model: string, options: LoadOptions, report: Reporter): Promise<PretrainedDecoder> {
-  const onProgress: LoadOptions['onProgress'] = (progress) => report({ type: 'download', ...progress });
+function loadBase(model: string, options: LoadDecoderOptions, report: Reporter): Promise<PretrainedDecoder> {
+  const onProgress: LoadDecoderOptions['onProgress'] = (progress) => report({ type: 'download', ...progress });
   return loadDecoder(model, { ...options, onProgress }).catch((error: Error) => {
     error.message += '. The export needs the model that the run started from; if it has moved, give --model';
     throw error;

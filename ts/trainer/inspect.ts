@@ -4,16 +4,21 @@ import { sizeOf } from '../tensor/tensor.js';
 import { findCheckpoint } from './checkpoint-folder.js';
 import { trainerStateIn } from './checkpoint-state.js';
 
+/** What `inspectCheckpoint` found. */
 export interface CheckpointSummary {
+  /** The checkpoint's folder. */
   readonly path: string;
+  /** Of the record format. */
   readonly version: number;
   /** The number of ranks that wrote it. */
   readonly ranks: number;
+  /** The size of its shard files. */
   readonly bytes: number;
   /** The stored elements of each storage type. */
   readonly parameters: Readonly<Record<string, number>>;
   /** The elements of a frozen base, of which there are only fingerprints. */
   readonly fingerprinted: number;
+  /** The names of its groups' algorithms. */
   readonly optimizers: readonly string[];
   /** What is pending of a step that was not finished. */
   readonly window?: { readonly microbatches: number; readonly targets: number };

@@ -9,14 +9,8 @@ import { ShardlineError } from '../native/index.js';
 import { checkSameOptions } from './agreement.js';
 import type { Evaluation } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
-import {
-  badOption,
-  type EvalOptions,
-  evalSettings,
-  isUsersMistake,
-  type TrainOptions,
-  trainSettings,
-} from './options.js';
+import type { EvalOptions, TrainOptions } from './job-options.js';
+import { badOption, evalSettings, isUsersMistake, trainSettings } from './options.js';
 import { unusedGpuWarning } from './placement.js';
 import {
   type Job,

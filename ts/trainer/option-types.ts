@@ -41,7 +41,7 @@ export const oneOf = <const T extends readonly [string, ...string[]]>(
   ...names: T
 ): z.ZodEnum<{ [K in T[number]]: K }> => z.enum(names, { error: `one of ${names.join(', ')}` });
 
-export const listOf = <T extends z.ZodType>(type: T): z.ZodType<z.output<T>[], z.input<T>[]> =>
+export const listOf = <T extends z.ZodType>(type: T): z.ZodType<z.output<T>[], readonly z.input<T>[]> =>
   converted(
     toList,
     z.array(type, { error: 'a list, separated by commas' }).min(1, { error: 'a list that is not empty' }),

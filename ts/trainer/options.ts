@@ -2,6 +2,8 @@ import { z } from 'zod';
 import { type ErrorCode, ShardlineError } from '../native/index.js';
 import { ADAPTER_OPTIONS, checkAdapterFlags, LORA_OPTIONS } from './adapters.js';
 import { DATA_OPTIONS } from './data-options.js';
+import type { EvalOptions, TrainOptions } from './job-options.js';
+import { nearest, snakeCase } from './nearest-name.js';
 import {
   amount,
   belowOne,
@@ -16,6 +18,7 @@ import {
   toggle,
   wholeFrom,
 } from './option-types.js';
+import { adviceOn } from './other-names.js';
 import { choosePlacement, type Placement } from './placement.js';
 
 export const MODEL_OPTIONS = {
@@ -138,10 +141,6 @@ export const TRAIN_SCHEMA = z.strictObject({
   ...LAYOUT_OPTIONS,
 });
 
-/** The flags of `shardline train`, in camel case. */
-export type TrainOptions = z.input<typeof TRAIN_SCHEMA>;
-/** The flags of `shardline eval`, in camel case. */
-export type EvalOptions = z.input<typeof EVAL_SCHEMA>;
 export type TrainSettings = z.output<typeof TRAIN_SCHEMA> & Placement;
 export type EvalSettings = z.output<typeof EVAL_SCHEMA> & Placement;
 
@@ -156,18 +155,6 @@ export const badOption = (message: string): ShardlineError => new ShardlineError
 const USERS_MISTAKES: readonly ErrorCode[] = ['input', 'argument', 'format', 'unsupported', 'hub', 'index'];
 export const isUsersMistake = ({ code }: ShardlineError): boolean => USERS_MISTAKES.includes(code);
 
-function editDistance(a: string, b: string): number {
-  let row = Array.from({ length: b.length + 1 }, (_, j) => j);
-  for (const [i, letter] of [...a].entries()) {
-    const next = [i + 1];
-    for (const [j, other] of [...b].entries()) {
-      next.push(Math.min((row[j] ?? 0) + Number(letter !== other), (row[j + 1] ?? 0) + 1, (next[j] ?? 0) + 1));
-    }
-    row = next;
-  }
-  return row[b.length] ?? 0;
-}
-
 /** Checks options and fills in the defaults. The error names the first option that is wrong. */
 export function parseOptions<S extends z.ZodObject>(schema: S, options: unknown): z.output<S> {
   const result = schema.safeParse(options);
@@ -175,10 +162,9 @@ export function parseOptions<S extends z.ZodObject>(schema: S, options: unknown)
   const { issues } = result.error;
   const [unknown] = issues.flatMap((issue) => (issue.code === 'unrecognized_keys' ? issue.keys : []));
   if (unknown !== undefined) {
-    const [nearest = ''] = Object.keys(schema.shape).sort(
-      (a, b) => editDistance(a, unknown) - editDistance(b, unknown),
-    );
-    throw badOption(`there is no option ${flagOf(unknown)}; the nearest is ${flagOf(nearest)}`);
+    const flags = Object.keys(schema.shape).map(flagOf);
+    const advice = adviceOn(snakeCase(unknown), flags) ?? `the nearest is ${nearest(unknown, flags)}`;
+    throw badOption(`there is no option \`${unknown}\`; ${advice}`);
   }
   const name = issues[0]?.path[0];
   if (typeof name !== 'string') throw badOption('the options must be an object');

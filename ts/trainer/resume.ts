@@ -39,7 +39,7 @@ export interface Resumed {
 /** Refuses differences unless they are meant. */
 function checkMeant(changes: readonly string[], { allowChanges, out }: TrainSettings): void {
   if (changes.length === 0 || allowChanges) return;
-  const fix = 'Give the flags and files that the run had, or add --allow-changes if this is meant';
+  const fix = 'Give the options and files that the run had, or add --allow-changes if this is meant';
   throw badOption(`cannot resume ${out}: ${changes.join('; ')}. ${fix}`);
 }
 

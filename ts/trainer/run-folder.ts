@@ -156,8 +156,15 @@ export class RunFolder implements Disposable {
     this.#monitor = undefined;
   }
 
-  [Symbol.dispose](): void {
+  /** For a run that ends because it was asked to. */
+  stop(): void {
     this.#monitor?.end('stopped');
+    this.#monitor = undefined;
+  }
+
+  /** A run that has neither finished nor stopped by now has failed. */
+  [Symbol.dispose](): void {
+    this.#monitor?.end('failed');
     this.#monitor = undefined;
     if (this.#lock) native.unlock(this.#lock);
     this.#lock = null;

@@ -21,11 +21,15 @@ const OWN_RUN = z.object({ options: z.record(z.string(), z.unknown()), ranks: z.
 export const optionsOfRun = (out: string): Record<string, unknown> | undefined =>
   readIfValid(join(out, RUN_FILE), OWN_RUN)?.options;
 
+/** What a finished run gives. */
 export interface TrainResult {
   /** The trained model or adapter. */
   readonly folder: string;
+  /** The run's length. */
   readonly steps: number;
+  /** The last line of metrics.jsonl. */
   readonly lastStep?: StepMetrics;
+  /** The last line of eval.jsonl, if the run evaluated. */
   readonly lastEvaluation?: EvalMetrics;
   /** The evaluation with the lowest loss. */
   readonly bestEvaluation?: EvalMetrics;

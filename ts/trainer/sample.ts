@@ -18,12 +18,13 @@ import { applyAdapterSettings } from './adapters.js';
 import { endTokens, templateSourceOf } from './chat-settings.js';
 import { DATA_OPTIONS } from './data-options.js';
 import type { Reporter } from './events.js';
+import type { GenerateTextOptions } from './job-options.js';
 import { amount, described, fraction, positive, text, toggle, wholeFrom } from './option-types.js';
 import { badOption, LAYOUT_OPTIONS, MODEL_OPTIONS, parseOptions } from './options.js';
 import { choosePlacement } from './placement.js';
 import { counted } from './session.js';
 
-const texts = z.union([text, z.array(text)], { error: 'texts that are not empty' });
+const texts = z.union([text, z.array(text).readonly()], { error: 'texts that are not empty' });
 const share = fraction.refine((value) => value > 0, { error: 'a number above 0 and at most 1' });
 
 export const GENERATE_SCHEMA = z.strictObject({
@@ -49,8 +50,6 @@ export const GENERATE_SCHEMA = z.strictObject({
   threads: described(wholeFrom(1).optional(), 'N', 'threads (default: one per core)'),
 });
 
-/** The flags of `shardline generate`, in camel case. */
-export type GenerateTextOptions = z.input<typeof GENERATE_SCHEMA>;
 type GenerateSettings = z.output<typeof GENERATE_SCHEMA>;
 
 function samplingOf(settings: GenerateSettings, modelFolder: string): SamplingOptions {

@@ -64,10 +64,9 @@ export class Saver implements Disposable {
     const status = votes.find((vote) => vote.stop !== undefined)?.stop;
     if (status !== undefined) {
       await this.saveNow(moment);
-      const sequel = this.settings.checkpoints
-        ? 'add --resume to the same command to go on'
-        : 'no checkpoint was saved';
+      const sequel = this.settings.checkpoints ? 'start it again with --resume to go on' : 'no checkpoint was saved';
       this.report({ type: 'note', message: `stopped; ${sequel}` });
+      this.folder.stop();
       throw new Interrupted(status);
     }
     if (this.#pending?.tryCommit()) this.#committed(this.#pending.folder);

@@ -5,9 +5,13 @@ export const statusOf = (signal: 'SIGINT' | 'SIGTERM'): number => 128 + constant
 
 /** A run ended early, on a signal or an abort. `status` is 130 for SIGINT, and otherwise 143. */
 export class Interrupted extends Error {
+  /** For logs. */
   override readonly name = 'Interrupted';
 
-  constructor(readonly status: number) {
+  constructor(
+    /** The exit status that a command would have. */
+    readonly status: number,
+  ) {
     super('the run was interrupted');
   }
 }

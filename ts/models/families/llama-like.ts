@@ -67,7 +67,7 @@ export function layerWindow(settings: Settings, layer: number, window: number | 
   return window;
 }
 
-function readHeads(settings: Settings, hiddenSize: number): AttentionOptions {
+function readHeads(settings: Settings, hiddenSize: number): AttentionOptions & { headSize: number } {
   const heads = settings.get('num_attention_heads', SIZE);
   const keyValueHeads = settings.optional('num_key_value_heads', SIZE) ?? heads;
   if (heads % keyValueHeads !== 0) throw settings.malformed('num_key_value_heads', `must divide the ${heads} heads`);

@@ -2,6 +2,7 @@ import { native } from '../../native/index.js';
 import { withGradient } from '../function.js';
 import { Tensor } from '../tensor.js';
 
+/** 'gelu' is exact, and 'gelu-tanh' is GPT-2's approximation. */
 export type ActivationKind = 'silu' | 'gelu' | 'gelu-tanh' | 'relu';
 
 /** A gated activation without `up` finds it in the second half of each row of `x`. */

@@ -4,6 +4,7 @@ import { Tensor } from '../tensor.js';
 import { hostNumbers } from './product-support.js';
 import type { DropoutOptions } from './random.js';
 
+/** Options of `attention`. */
 export interface AttentionOptions {
   /** Where each document starts, and then the number of tokens: `[0, ..., tokens]`. Documents may be empty. */
   boundaries: ArrayLike<number>;

@@ -6,7 +6,9 @@ import { handleOf } from './arguments.js';
 
 /** A tensor serves as options too, to make another of its type on its device. */
 export interface CreateOptions {
+  /** The type of the elements. */
   readonly dtype?: DType;
+  /** By default the one of `setDefaultDevice`. */
   readonly device?: Device;
 }
 
@@ -25,7 +27,9 @@ export const zeros = (shape: Shape, options?: CreateOptions): Tensor => full(sha
 /** A tensor of ones, by default f32. */
 export const ones = (shape: Shape, options?: CreateOptions): Tensor => full(shape, 1, options);
 
+/** Options of `arange`. */
 export interface RangeOptions extends CreateOptions {
+  /** 1 by default. */
   readonly step?: number;
 }
 

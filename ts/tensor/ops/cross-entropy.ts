@@ -4,6 +4,7 @@ import type { InputGradient } from '../graph.js';
 import { Tensor } from '../tensor.js';
 import { hostNumbers } from './product-support.js';
 
+/** Options of `linearCrossEntropy` and `linearCrossEntropyRows`. */
 export interface CrossEntropyOptions {
   /** Rows with this label (by default -100) have no loss, and are not projected. */
   ignoreIndex?: number;

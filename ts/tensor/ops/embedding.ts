@@ -2,6 +2,7 @@ import { native } from '../../native/index.js';
 import { withGradient } from '../function.js';
 import { Tensor } from '../tensor.js';
 
+/** Options of `embedding`. */
 export interface EmbeddingOptions {
   /** A row that gets no gradient. */
   paddingIndex?: number;

@@ -18,7 +18,6 @@ export {
   dispatchRows,
   type RouteOptions,
   type Routing,
-  regroupRows,
   route,
   sortByExpert,
 } from './routing.js';

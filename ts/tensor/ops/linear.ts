@@ -4,6 +4,7 @@ import type { GradientTarget } from '../graph.js';
 import { Tensor } from '../tensor.js';
 import { asMatrix, multiply, sumRows } from './product-support.js';
 
+/** Options of `linear`. */
 export interface LinearOptions {
   /** The weight's shape: `[out, in]` by default, or `[in, out]` as in GPT-2. */
   weightLayout?: 'out-in' | 'in-out';

@@ -1,11 +1,12 @@
 // Comparisons, and ops on their results. Operands broadcast as in NumPy.
 import { withGradient } from '../function.js';
 import type { Tensor } from '../tensor.js';
+import type { Operand } from './raw.js';
 import * as raw from './raw.js';
 
 const test =
   (name: raw.BinaryName) =>
-  (a: raw.Operand, b: raw.Operand): Tensor =>
+  (a: Operand, b: Operand): Tensor =>
     raw.binary(name, a, b);
 
 /** a = b, as bool. */
@@ -29,7 +30,7 @@ export const logicalOr = (a: Tensor, b: Tensor): Tensor => raw.binary('logicalOr
 export const logicalNot = (x: Tensor): Tensor => raw.unary('logicalNot', x);
 
 /** `a` where the condition holds, and `b` elsewhere. Two numbers give f32. */
-export function where(condition: Tensor, a: raw.Operand, b: raw.Operand): Tensor {
+export function where(condition: Tensor, a: Operand, b: Operand): Tensor {
   const [aShape, bShape] = [raw.shapeOf(a), raw.shapeOf(b)];
   return withGradient({
     name: 'where',

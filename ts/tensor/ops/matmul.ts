@@ -3,9 +3,11 @@ import type { GradientTarget } from '../graph.js';
 import type { Tensor } from '../tensor.js';
 import { asMatrix, type Factor, multiply, sumRows } from './product-support.js';
 
+/** Options of `matmul`. */
 export interface MatmulOptions {
   /** Swaps the last two dimensions of `a`, without a copy. */
   transposeA?: boolean;
+  /** Likewise for `b`. */
   transposeB?: boolean;
 }
 

@@ -17,6 +17,7 @@ export function rowKeys(
   return new Tensor(native.rowKeys(new Float64Array(exampleIds), new Float64Array(positions), device));
 }
 
+/** What decides a dropout mask. */
 export interface DropoutOptions {
   /** The chance that an element is dropped. */
   probability: number;
@@ -39,6 +40,7 @@ export function dropout(x: Tensor, { probability, key, rowKeys }: DropoutOptions
   });
 }
 
+/** Options of `randomNormal` and `randomUniform`. */
 export interface RandomOptions {
   /** From `randomKey`. */
   key: bigint;
@@ -46,6 +48,7 @@ export interface RandomOptions {
   start?: number;
   /** f32 (the default), or bf16 or f16, which round the f32 values. */
   dtype?: DType;
+  /** By default the one of `setDefaultDevice`. */
   device?: Device;
 }
 

@@ -10,6 +10,7 @@ import { exp } from './unary.js';
 /** One dimension or several; negative numbers count from the end. Undefined means all. */
 export type Dims = number | readonly number[] | undefined;
 
+/** Options of the reductions. */
 export interface ReduceOptions {
   /** Leaves the reduced dimensions in the result, with size 1. */
   keepDims?: boolean;

@@ -6,6 +6,7 @@ import { activeRegion, onlyOnce } from '../recompute.js';
 import { Tensor } from '../tensor.js';
 import { to } from './create.js';
 
+/** How `route` chooses and weights experts. */
 export interface RouteOptions {
   /** How many experts each token gets. */
   topK: number;
@@ -19,11 +20,13 @@ export interface RouteOptions {
   bias?: Tensor;
   /** Cuts the experts into this many equal runs, and lets a token choose only from its best `topGroups`. */
   groups?: number;
+  /** By default all groups. */
   topGroups?: number;
   /** A group scores as its best expert (the default), or as the sum of its best two. */
   groupScore?: 'max' | 'top-two';
 }
 
+/** What `route` decided. */
 export interface Routing {
   /** i32 `[tokens, topK]`, the best first. */
   readonly experts: Tensor;

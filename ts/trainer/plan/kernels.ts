@@ -1,6 +1,6 @@
 // The working memory of the kernels that need much. The constants are those of the files named.
 
-import type { AttentionOptions } from '../../nn/attention.js';
+import type { Attention } from '../../nn/attention.js';
 import type { Projection } from '../../nn/linear.js';
 import type { Parameter } from '../../nn/parameter.js';
 import type { Pass } from './activations.js';
@@ -40,7 +40,7 @@ export function productScratch(pass: Pass, allRows: number, layer: Projection): 
 }
 
 /** Each of the CPU's tasks has its own f32 sums of the keys' and values' gradients. */
-export function attentionScratch({ device, tokens }: Pass, { keyValueHeads, headSize }: AttentionOptions): number {
+export function attentionScratch({ device, tokens }: Pass, { keyValueHeads, headSize }: Attention['options']): number {
   return device === 'cpu' ? Math.max(keyValueHeads, TASKS_PER_DOCUMENT) * tokens * 2 * headSize * F32 : 0;
 }
 

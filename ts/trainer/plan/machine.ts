@@ -31,9 +31,3 @@ export function thisMachine(device: Device, transport: string): Machine {
 /** How many ranks share the memory of a host, or of a GPU. */
 export const ranksSharing = (device: Device, { gpus }: Machine, ranksOnHost: number): number =>
   device === 'cpu' ? ranksOnHost : Math.ceil(ranksOnHost / (gpus ?? ranksOnHost));
-
-export function formatBytes(bytes: number): string {
-  const power = Math.min(4, Math.max(1, Math.floor(Math.log2(bytes || 1) / 10)));
-  const scaled = bytes / 1024 ** power;
-  return `${scaled.toFixed(scaled < 10 ? 2 : scaled < 100 ? 1 : 0)} ${'KMGT'[power - 1]}iB`;
-}

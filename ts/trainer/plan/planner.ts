@@ -1,7 +1,7 @@
+import { defaultMaxLength } from '../../data/index.js';
 import { loadDecoder } from '../../models/load.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { applyAdapterSettings } from '../adapters.js';
-import { DEFAULT_MAX_LENGTH } from '../examples.js';
 import type { TrainSettings } from '../options.js';
 import { type Machine, PROCESS_BYTES, ranksSharing } from './machine.js';
 import { type StepCost, stepCost } from './step.js';
@@ -48,7 +48,7 @@ export class Planner {
   }
 
   async maxLengthOf(run: Run): Promise<number> {
-    return run.maxLength ?? Math.min(DEFAULT_MAX_LENGTH, (await this.decoderFor(run)).config.maxPositions);
+    return run.maxLength ?? defaultMaxLength((await this.decoderFor(run)).config.maxPositions);
   }
 
   async estimate(run: Run): Promise<Estimate> {

@@ -36,3 +36,9 @@ export function formatDuration(seconds: number): string {
   if (whole >= 3600) return pair(Math.floor(whole / 3600), 'h', Math.floor((whole % 3600) / 60), 'm');
   return whole >= 60 ? pair(Math.floor(whole / 60), 'm', whole % 60, 's') : `${whole}s`;
 }
+
+export function formatBytes(bytes: number): string {
+  const power = Math.min(4, Math.max(1, Math.floor(Math.log2(bytes || 1) / 10)));
+  const scaled = bytes / 1024 ** power;
+  return `${scaled.toFixed(scaled < 10 ? 2 : scaled < 100 ? 1 : 0)} ${'KMGT'[power - 1]}iB`;
+}

@@ -46,7 +46,7 @@ export class Monitor {
     this.#add((watcher) => watcher.addEvaluation(metrics));
   }
 
-  end(state: 'stopped' | 'finished'): void {
+  end(state: Exclude<RunState, 'running'>): void {
     this.#state = state;
     this.#writePage();
   }

@@ -16,6 +16,7 @@ h1, header p, dd { overflow-wrap: anywhere }
 header { display: grid; gap: 6px } header div { display: flex; flex-wrap: wrap; gap: 4px 12px; align-items: center }
 header p, dt, small, figure { color: var(--muted) }
 .running { --colour: var(--first) } .finished { --colour: var(--good) } .stopped, .silent { --colour: var(--second) }
+.failed { --colour: var(--high) }
 #state { padding: 1px 10px; border: 1px solid; border-radius: 12px; color: var(--colour); font-weight: 600 }
 .bar { height: 6px; margin-top: 6px; border-radius: 3px; background: var(--rule); overflow: hidden }
 .bar i { height: 100%; background: var(--colour) }

@@ -1,15 +1,14 @@
 import { createHash } from 'node:crypto';
 import { basename, resolve } from 'node:path';
 import { flagOf, type TrainSettings } from '../options.js';
-import { formatBytes } from '../plan/machine.js';
 import { type Chart, drawChart, type Line } from './chart.js';
-import { formatCount, formatDuration, formatLoss, formatShare, formatShort } from './figures.js';
+import { formatBytes, formatCount, formatDuration, formatLoss, formatShare, formatShort } from './figures.js';
 import type { History, Series } from './history.js';
 import { Html, html } from './html.js';
 import { drawLoadMap } from './load-map.js';
 import { REFRESH_SECONDS, SCRIPT, STYLE } from './page-assets.js';
 
-export type RunState = 'running' | 'stopped' | 'finished';
+export type RunState = 'running' | 'stopped' | 'failed' | 'finished';
 
 export interface RunDescription {
   readonly options: TrainSettings;
@@ -17,7 +16,7 @@ export interface RunDescription {
   readonly steps: number;
 }
 
-const STATE_NAMES = { running: 'Running', stopped: 'Stopped', finished: 'Finished' };
+const STATE_NAMES = { running: 'Running', stopped: 'Stopped', failed: 'Failed', finished: 'Finished' };
 const SCRIPT_HASH = createHash('sha256').update(SCRIPT).digest('base64');
 const POLICY = `default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-${SCRIPT_HASH}'`;
 /** A killed run cannot say so, and the page says how long it has been silent once this and three steps have passed. */

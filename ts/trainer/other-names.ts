@@ -60,7 +60,7 @@ const NEEDLESS: readonly (readonly [names: string, reason: string])[] = [
 export function adviceOn(snakeCase: string, flags: readonly string[]): string | undefined {
   const isAmong = (names: string): boolean => names.split(' ').includes(snakeCase);
   const [flag, , note] = COUNTERPARTS.find(([, names]) => isAmong(names)) ?? [];
-  if (flag && !flags.includes(flag)) return `its counterpart, ${flag}, is not a flag of this command`;
+  if (flag && !flags.includes(flag)) return `its counterpart, ${flag}, does not apply here`;
   if (flag) return note ? `use ${flag}, ${note}` : `use ${flag}`;
   const [, reason] = NEEDLESS.find(([names]) => isAmong(names)) ?? [];
   return reason && `leave it out, since ${reason}`;

@@ -1,0 +1,66 @@
+// Loading data in a program of the user's own.
+import type { PretrainedDecoder } from '../models/pretrained.js';
+import type { Tokenizer } from '../models/tokenizer.js';
+import { ShardlineError } from '../native/index.js';
+import { ExampleStore } from './examples.js';
+import { findFiles } from './find-files.js';
+import { type LoadedExamples, tokenizeFiles } from './load.js';
+import { rethrowWithOptionNames, withOptionNames } from './option-names.js';
+
+/** Give `model`, or for a model of your own `tokenizer`. Rows of `input_ids` need only `vocabularySize`. */
+export interface LoadExamplesOptions {
+  /** Its tokenizer, vocabulary and longest document are the defaults. */
+  readonly model?: PretrainedDecoder;
+  /** A function is called at most once, and only if a row needs a tokenizer. */
+  readonly tokenizer?: Tokenizer | (() => Tokenizer);
+  /** Every token id must be below this. Default: the model's, or else the tokenizer's. */
+  readonly vocabularySize?: number;
+  /** A longer row loses its end, and plain text is split into such pieces. Default: 2,048, or the model's limit. */
+  readonly maxLength?: number;
+  /** For each standard field, the name that it has in the files: `{ prompt: 'question' }`. */
+  readonly columns?: Readonly<Record<string, string>>;
+  /** Reads a prompt and a completion as a user's and an assistant's turn. */
+  readonly asChat?: boolean;
+  /** Jinja source to use in place of the model's template. */
+  readonly chatTemplate?: string;
+  /** A chat's targets: every assistant turn (the default), the last one, or every token. */
+  readonly trainOn?: 'assistant' | 'last' | 'all';
+  /** Leaves out and counts the rows that would be refused. */
+  readonly skipBadRows?: boolean;
+  /** Told how much of the files has been read. The total leaves pipes out. What it throws ends the loading. */
+  readonly onProgress?: (bytes: number, totalBytes: number) => void;
+}
+
+const FLAGGED: readonly (keyof LoadExamplesOptions)[] = ['maxLength', 'columns', 'asChat', 'chatTemplate', 'trainOn'];
+
+/** The length that examples are cut to unless one is given. */
+export const defaultMaxLength = (maxPositions = Number.POSITIVE_INFINITY): number => Math.min(2048, maxPositions);
+
+function tokenizerOf({ model, tokenizer }: LoadExamplesOptions): Tokenizer {
+  const found = typeof tokenizer === 'function' ? tokenizer() : (tokenizer ?? model?.tokenizer());
+  if (found) return found;
+  const fix = 'give `model` or `tokenizer`, or for rows of input_ids `vocabularySize`';
+  throw new ShardlineError('argument', `loadExamples has no tokenizer; ${fix}`);
+}
+
+/**
+ * Reads and tokenizes data into memory. A path is a file, a folder or a pattern; a file is JSON Lines, a JSON array,
+ * Parquet, CSV, TSV or plain text. A row is `{input_ids, labels?}`, `{text}`, `{prompt, completion}`,
+ * `{messages, tools?}`, or in the ShareGPT or Alpaca form.
+ */
+export async function loadExamples(
+  paths: string | readonly string[],
+  options: LoadExamplesOptions = {},
+): Promise<LoadedExamples> {
+  const { model, maxLength = defaultMaxLength(model?.config.maxPositions), ...rest } = options;
+  let made: Tokenizer | undefined;
+  const tokenizer = (): Tokenizer => (made ??= tokenizerOf(options));
+  const vocabularySize = options.vocabularySize ?? model?.config.vocabularySize ?? tokenizer().vocabularySize;
+  const files = await findFiles([paths].flat());
+  const examples = new ExampleStore();
+  const report = await tokenizeFiles(files, { ...rest, tokenizer, vocabularySize, maxLength }, (example) =>
+    examples.add(example),
+  ).catch((error: unknown) => rethrowWithOptionNames(error, FLAGGED));
+  const reworded = (messages: readonly string[]): string[] => messages.map((one) => withOptionNames(one, FLAGGED));
+  return { examples, report: { ...report, warnings: reworded(report.warnings), hints: reworded(report.hints) } };
+}
