@@ -1,9 +1,12 @@
-import { execFileSync } from 'node:child_process';
+import { execFileSync, spawn } from 'node:child_process';
+import { once } from 'node:events';
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { createInterface } from 'node:readline';
+import { setTimeout } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import test from 'ava';
-import { evaluate, loadDecoder, saveDecoder } from '../dist/index.js';
+import { evaluate, inspectCheckpoint, loadDecoder, saveDecoder } from '../dist/index.js';
 import { BYTE_TOKENIZER, writeByteTokenizer } from '../dist/models/byte-tokenizer.js';
 import { train } from '../dist/trainer/jobs.js';
 import { scratchFolder } from './io/scratch.js';
@@ -12,11 +15,11 @@ import { assertClose } from './optim/support.js';
 const inProject = (path) => fileURLToPath(new URL(`../${path}`, import.meta.url));
 const data = inProject('examples/data/pirate.jsonl');
 
-async function writeTinyModel(folder) {
+async function writeTinyModel(folder, changes) {
   const sizes = { hidden_size: 16, intermediate_size: 24, num_hidden_layers: 2, num_attention_heads: 2 };
   const [config, model] = [join(folder, 'config'), join(folder, 'model')];
   writeByteTokenizer(config);
-  const fields = { model_type: 'llama', vocab_size: BYTE_TOKENIZER.vocabularySize, ...sizes };
+  const fields = { model_type: 'llama', vocab_size: BYTE_TOKENIZER.vocabularySize, ...sizes, ...changes };
   writeFileSync(join(config, 'config.json'), JSON.stringify(fields));
   saveDecoder((await loadDecoder(config, { fromScratch: true })).initialize(), model);
   return model;
@@ -72,4 +75,78 @@ test('preference tuning starts at ln 2, is the same on 1 and 3 ranks, and comes 
   const marginOf = async (one) =>
     (await evaluate({ model: one, data: rejected })).loss - (await evaluate({ model: one, data })).loss;
   t.true((await marginOf(out)) > (await marginOf(model)) + 1e-3);
+});
+
+test('a model of its own learns, the same on 1 and 3 ranks, and each rank saves its part of it', (t) => {
+  const folder = scratchFolder(t);
+  const [alone, sharded] = ['1', '3'].map((ranks) => lossesOf('custom-model', data, join(folder, ranks), ranks));
+  t.is(alone.length, 20);
+  t.true(alone.at(-1) < alone[0] / 2, String(alone));
+  assertClose(t, sharded, alone, 'losses', 1e-4);
+  const block = 32 + 4 * 32 * 32 + 3 * 32 * 64 + 32;
+  t.like(inspectCheckpoint(join(folder, '3')), {
+    ranks: 3,
+    parameters: { f32: (256 + 96) * 32 + 2 * block + 33 * 256 },
+  });
+});
+
+test('the expert model goes on from the middle of a window: exactly on the same ranks, and closely on others', async (t) => {
+  const folder = scratchFolder(t);
+  const experts = { model_type: 'mixtral', num_key_value_heads: 2, num_local_experts: 4, num_experts_per_tok: 2 };
+  const [model, record] = [await writeTinyModel(folder, experts), join(folder, 'record')];
+  const whole = lossesOf('experts', model, data, join(folder, 'unused'), '2');
+  t.is(whole.length, 4);
+  t.true(whole.at(-1) < whole[0], String(whole));
+
+  t.deepEqual(lossesOf('experts', model, data, record, '2', '10'), whole.slice(0, 1));
+  t.like(inspectCheckpoint(record), { ranks: 2, window: { microbatches: 2 } });
+  t.deepEqual(lossesOf('experts', model, data, record, '2'), whole.slice(1));
+  assertClose(t, lossesOf('experts', model, data, record, '3'), whole.slice(1), 'losses', 1e-5);
+});
+
+test('the server answers while it trains, and finishes, stops, goes on and reports a mistake', async (t) => {
+  const folder = scratchFolder(t);
+  const [model, out] = [await writeTinyModel(folder), join(folder, 'run')];
+  const server = spawn(process.execPath, [inProject('build/examples/server.js'), model, data, out], {
+    stdio: ['ignore', 'pipe', 'inherit'],
+  });
+  t.teardown(() => server.kill('SIGKILL'));
+  const [line] = await once(createInterface(server.stdout), 'line');
+  const ask = (method, query = '') => fetch(`${line.split(' ').at(-1)}/${query}`, { method });
+  const until = async (holds) => {
+    for (; ; await setTimeout(50)) {
+      const status = await (await ask('GET')).json();
+      if (status.state !== 'running' || holds?.(status)) return status;
+    }
+  };
+  const stepsLogged = () =>
+    readFileSync(join(out, 'metrics.jsonl'), 'utf8')
+      .trim()
+      .split('\n')
+      .map((one) => JSON.parse(one).step);
+
+  await ask('POST', '?steps=-1');
+  t.like(await until(), {
+    state: 'failed',
+    detail: 'ShardlineError: `steps` is -1, but takes a whole number of at least 1',
+  });
+  await ask('POST', '?steps=2');
+  t.like(await until(), { state: 'finished', latest: { step: 2 }, detail: join(out, 'model') });
+
+  await ask('POST', '?steps=1000000');
+  t.like(await until(({ latest }) => latest), { state: 'running' });
+  t.not(JSON.parse(readFileSync(join(out, 'run.json'))).ranks[0].pid, server.pid);
+  t.is((await ask('POST', '?steps=3')).status, 409);
+  await ask('DELETE');
+  const stopped = await until();
+  t.like([stopped, inspectCheckpoint(out)], [{ state: 'stopped' }, { run: { step: stopped.latest.step } }]);
+
+  await ask('POST', '?steps=1000000');
+  t.true((await until(({ latest }) => latest)).latest.step > stopped.latest.step);
+  server.kill('SIGTERM');
+  t.deepEqual(await once(server, 'exit'), [0, null]);
+  t.deepEqual(
+    stepsLogged(),
+    Array.from({ length: inspectCheckpoint(out).run.step }, (_, step) => step + 1),
+  );
 });
