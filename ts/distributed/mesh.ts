@@ -21,7 +21,7 @@ export interface MeshGroups {
   readonly reproducible?: boolean;
 }
 
-/** A mesh's degrees. Each is 1 by default, and their product must divide the number of ranks. */
+/** Options of `Mesh`. Each degree is 1 by default, and their product must divide the number of ranks. */
 export interface MeshOptions {
   /** How many ranks divide each layer's experts. */
   expertParallel?: number;
@@ -63,6 +63,7 @@ export class Mesh implements MeshGroups {
   readonly expertShards: Group;
   /** These ranks see the same data, and divide only the tensor-parallel layers. */
   readonly tensor: Group;
+  /** As in `MeshOptions`. */
   readonly reproducible: boolean;
 
   constructor(

@@ -47,6 +47,8 @@ export interface EvalOptions extends ModelOptions {
   threads?: number;
   /** The most tokens in one forward pass. Default: 2,048. */
   microBatchTokens?: number;
+  /** With the same `microBatchTokens`, gives the same bits on any ranks, threads and expert layout. */
+  reproducible?: boolean;
   /** The longest wait for a peer, in seconds. Default: 1,800. */
   timeout?: number;
 }

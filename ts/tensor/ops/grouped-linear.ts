@@ -4,6 +4,7 @@ import type { Tensor } from '../tensor.js';
 import type { LayerProducts } from './linear.js';
 import { deliver, hostNumbers } from './product-support.js';
 
+/** Options of `groupedLinear`. */
 export interface GroupedOptions {
   /** Each group rounds as it would among any other groups. On a GPU, that forgoes cuBLAS for groups of equal size. */
   independent?: boolean;
