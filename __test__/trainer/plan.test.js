@@ -176,3 +176,12 @@ test.serial('the warning comes only when memory is short, names the fix, and nev
   t.is(await warning(join(model, 'absent', 'folder'), 1), undefined);
   t.is(await warning(model, 1, { loraTargets: 'no_such_layer' }), undefined);
 });
+
+test('for a reproducible run, smaller microbatches count as a change of the result', async (t) => {
+  const options = { model: llama(t), device: 'cpu', recompute: true, batchSize: 64, microBatchTokens: 65536 };
+  const memory = (0.8 * (await plan({ ...options, memory: 1000 })).needed) / GIB;
+  const shrinking = async (reproducible) =>
+    (await plan({ ...options, memory, reproducible })).remedies.filter(({ flags }) => flags.includes('--micro-batch'));
+  t.like(await shrinking(false), [{ changesResult: false }]);
+  t.true((await shrinking(true)).every(({ changesResult }) => changesResult));
+});

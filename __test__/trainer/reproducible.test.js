@@ -143,7 +143,7 @@ cpuTest('replicas and mixed processors are refused, and idle ranks are pointed o
     await byVariables(2, trainCommand(options), (rank) => rank && { SHARDLINE_SIMD: 'portable' }),
   );
   t.deepEqual(mixed.statuses, [2, 2]);
-  t.regex(mixed.stderr, /but "portable" on rank 1; for --reproducible, set SHARDLINE_SIMD/);
+  t.regex(mixed.stderr, /and rank 1 has portable; set SHARDLINE_SIMD/);
   const { stderr } = await cli('train', { ...options, ranks: 2, microBatchTokens: 100 });
   t.regex(stderr, /the first step has 1 microbatch for 2 ranks/);
 });

@@ -80,10 +80,7 @@ function verdict({ device, sharing, needed, available, fits, remedies, assumedLe
   if (available === null) return [`A ${need}. There is none here; give its size as --memory GIB to check the fit.`];
   const finding = `It ${fits ? 'fits' : 'does not fit'}: a ${need}, and has ${formatBytes(available)}.`;
   if (fits) return [finding];
-  const ways = remedies.map(
-    (one) =>
-      `  ${describeRemedy(one)}: ${formatBytes(one.needed)}${one.changesResult ? ' (this changes the result)' : ''}`,
-  );
+  const ways = remedies.map((one) => `  ${describeRemedy(one)}: ${formatBytes(one.needed)}`);
   return [
     finding,
     ...(ways.length > 0 ? ['It would fit', ...ways] : [`No flags make it fit; it needs a larger ${place}.`]),

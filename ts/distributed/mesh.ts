@@ -2,6 +2,7 @@ import { ShardlineError } from '../native/index.js';
 import type { RowRange } from '../nn/parameter.js';
 import type { Group } from './group.js';
 import { HybridContext } from './loss-context.js';
+import { checkReproducible } from './reproducible.js';
 
 /** The groups that place a model on ranks. A `Mesh` derives them; they can also be built by hand. */
 export interface MeshGroups {
@@ -101,29 +102,6 @@ export class Mesh implements MeshGroups {
     const { data, shards, expert, expertShards, world } = this;
     return new HybridContext({ data: shards, expert, expertShards, coordinator: world, statistics: data });
   }
-}
-
-/** Refuses groups whose sums would not go through the microbatches in order. */
-export function checkReproducible(groups: MeshGroups): void {
-  const { reproducible, data, shards = data, replicas, tensor, expert, expertShards } = groups;
-  if (!reproducible) return;
-  const refuse = (problem: string): ShardlineError =>
-    new ShardlineError('unsupported', `a reproducible mesh ${problem}`);
-  if (tensor && tensor.size > 1)
-    throw refuse('cannot be tensor-parallel, since that splits the sum within a product; use a degree of 1');
-  if ((replicas && replicas.size > 1) || String(shards.ranks) !== String(data.ranks))
-    throw refuse(
-      'cannot have replicas, since each adds up its own microbatches first; shard over all of its data group',
-    );
-  const at = (source: number, shard: number): number | undefined => data.ranks[source * expertShards.size + shard];
-  const isGrid =
-    expert.ranks.every((rank, source) => rank === at(source, expertShards.rank)) &&
-    expertShards.ranks.every((rank, shard) => rank === at(expert.rank, shard));
-  if (isGrid) return;
-  const found = `the expert shards [${expertShards.ranks}] and the expert group [${expert.ranks}]`;
-  throw refuse(
-    `needs expert shards that are consecutive in the data group [${data.ranks}], and an expert group that strides over it, but has ${found}`,
-  );
 }
 
 /** The experts that one of `ranks` ranks owns: contiguous, as even as can be, and possibly none. */

@@ -9,9 +9,10 @@ import { AllToAllDispatcher } from './expert-dispatch.js';
 import { abandonOnError, inStage } from './failure.js';
 import type { Group } from './group.js';
 import type { LossContext } from './loss-context.js';
-import { checkReproducible, type MeshGroups, ownedExperts } from './mesh.js';
+import { type MeshGroups, ownedExperts } from './mesh.js';
 import { OrderedDispatcher } from './ordered-dispatch.js';
 import { leaveToFirstReplica, outsideWindows, setReplicas, sumOverReplicas } from './replicas.js';
+import { checkReproducible, checkSameProcessors } from './reproducible.js';
 import type { ScopedGroup } from './scoped-group.js';
 import { UnitGathers, type UnitPart } from './unit-gathers.js';
 
@@ -127,6 +128,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     this.#units = [...(options.units ?? [])];
     checkUnits(model, this.#units);
     this.#place(options);
+    if (mesh.reproducible) checkSameProcessors(mesh.data, this.parameters());
     const outside = parametersOutside(model, this.#units);
     this.#outer = this.#lanes([{ position: 0, name: 'the parameters outside all units', parameters: outside }]);
     this.#inner = this.#lanes(

@@ -50,3 +50,7 @@ export function setMemoryLimit(bytes: number, device: Device = current): void {
 export function setThreads(threads: number): void {
   native.setThreads(threads);
 }
+
+/** What decides how this rank's kernels round: the instruction set, or the model of GPU. */
+export const processorOf = (device: Device): string =>
+  device === 'cpu' ? native.cpuSettings().simd : native.ownGpuName();

@@ -11,7 +11,6 @@ import { clusterSeat } from '../distributed/seat.js';
 import { isFolder, withIoErrors } from '../records/files.js';
 import type { Identity } from './checkpoint-state.js';
 import { badOption, type EvalSettings, flagOf } from './options.js';
-import { processorOf } from './placement.js';
 
 /** Paths may differ between hosts, as what they hold is compared. The others have no bearing on peers. */
 const OWN_OPTIONS = ['model', 'data', 'evalData', 'adapter', 'chatTemplate', 'out', 'threads', 'ranks', 'timeout'];
@@ -38,13 +37,6 @@ export function checkSameOptions(group: Group, kind: string, settings: EvalSetti
   const shared = Object.fromEntries(Object.entries(settings).filter(([name]) => !OWN_OPTIONS.includes(name)));
   const describe = (name: string): string => (name === 'kind' ? 'the command' : flagOf(name));
   checkAlike(exchangeJson(group, 'the options', { kind, ...shared }), describe, 'give all ranks the same command');
-}
-
-export function checkSameProcessors(group: Group, { device }: EvalSettings): void {
-  if (!isClustered(group)) return;
-  const fix = device === 'cpu' ? 'set SHARDLINE_SIMD to what all hosts have' : 'use one kind of GPU';
-  const byRank = exchangeJson(group, 'the processors', { processor: processorOf(device) });
-  checkAlike(byRank, () => 'the processor', `for --reproducible, ${fix}`);
 }
 
 export function checkSameInputs(group: Group, identify: () => Omit<Identity, 'flags'>): void {

@@ -69,9 +69,3 @@ export function unusedGpuWarning(): string | undefined {
   const problem = problemWith(() => native.gpus(false)) === undefined && problemWith(() => native.gpus(true));
   return problem ? `this runs on the CPU, because the GPU cannot be used: ${problem}` : undefined;
 }
-
-/** What decides how kernels round: the instruction set, or the model of GPU. */
-export const processorOf = (device: Device): string =>
-  device === 'cpu'
-    ? native.cpuSettings().simd
-    : [...new Set(native.gpus(true).map(({ name }) => name))].sort().join(' and ');

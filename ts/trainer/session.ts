@@ -6,7 +6,6 @@ import type { PretrainedDecoder } from '../models/pretrained.js';
 import { native } from '../native/index.js';
 import { setTf32, setThreads } from '../tensor/index.js';
 import { applyAdapterSettings } from './adapters.js';
-import { checkSameProcessors } from './agreement.js';
 import type { Reporter } from './events.js';
 import { badOption, type EvalSettings } from './options.js';
 
@@ -46,7 +45,6 @@ export function makeMesh(settings: EvalSettings, group: Group): Mesh {
   if (settings.threads !== undefined) setThreads(settings.threads);
   if (settings.device === 'cuda') setTf32(settings.tf32);
   const { expertParallel, replicas, reproducible } = settings;
-  if (reproducible) checkSameProcessors(group, settings);
   return new Mesh(group, { expertParallel, replicas, reproducible });
 }
 

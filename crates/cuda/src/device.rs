@@ -19,6 +19,7 @@ thread_local! {
 
 /// The one GPU of this process.
 pub struct Cuda {
+    pub name: String,
     visible_gpus: usize,
     compute: Stream,
     allocator: Mutex<Allocator>,
@@ -46,6 +47,7 @@ impl Cuda {
                 multiplier: Mutex::new(None),
                 uses_tf32: AtomicBool::new(false),
                 spoiled: OnceLock::new(),
+                name: gpu.name,
                 visible_gpus: gpus.len(),
                 compute,
             })

@@ -27,6 +27,11 @@ pub fn set_local_rank(rank: f64) -> Result<()> {
     })
 }
 
+#[napi]
+pub fn own_gpu_name() -> Result<String> {
+    guard(|| Ok(cuda()?.name.clone()))
+}
+
 #[napi(object)]
 pub struct Gpu {
     pub name: String,

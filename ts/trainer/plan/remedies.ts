@@ -21,8 +21,10 @@ export interface Remedy {
   readonly changesResult: boolean;
 }
 
-export const describeRemedy = ({ flags, hosts }: Remedy): string =>
-  [flags && `with ${flags}`, hosts && `on ${hosts} hosts`].filter(Boolean).join(' ');
+export const describeRemedy = ({ flags, hosts, changesResult }: Remedy): string =>
+  [flags && `with ${flags}`, hosts && `on ${hosts} hosts`, changesResult && '(this changes the result)']
+    .filter(Boolean)
+    .join(' ');
 
 const doublings = (from: number, most: number): number[] => (from > most ? [] : [from, ...doublings(2 * from, most)]);
 const powersBelow = (limit: number): number[] => doublings(SHORTEST, limit - 1).reverse();
@@ -72,15 +74,19 @@ async function mildest(planner: Planner, run: Run, ladders: readonly Ladder[]): 
 export async function remediesFor(planner: Planner, run: Run): Promise<Remedy[]> {
   const { workload, sharing } = await planner.estimate(run);
   const experts = mostExperts(await planner.decoderFor(run));
+  const smaller = powersBelow(Math.min(run.microBatchTokens, workload.tokens)).map((microBatchTokens) => ({
+    microBatchTokens,
+  }));
   const layout = [
     doublings(2 * run.expertParallel, experts).map((expertParallel) => ({ expertParallel })),
     when(!run.recompute, { recompute: true }),
-    powersBelow(Math.min(run.microBatchTokens, workload.tokens)).map((microBatchTokens) => ({ microBatchTokens })),
+    run.reproducible ? [] : smaller,
     when(run.replicas !== 1, { replicas: 1 }),
   ];
   const fewerRanks = when(sharing > 1 && run.hosts === 1, { ranks: planner.machine.gpus ?? 1, replicas: 1 });
   const lora = usesAdapter(run) ? {} : { loraRank: LORA_RANK };
   const training = [
+    run.reproducible ? smaller : [],
     when(run.precision === 'f32', { precision: 'bf16' }),
     run.fromScratch ? [] : [lora, { ...lora, quantize: 'nf4' as const }],
     powersBelow(Math.min(await planner.maxLengthOf(run), workload.tokens)).map((maxLength) => ({ maxLength })),
