@@ -7,16 +7,6 @@ use super::{Vector, intrinsics, operators, register_of, store_register};
 #[derive(Clone, Copy)]
 pub struct Floats(pub(super) __m256);
 
-#[inline(always)]
-pub fn enter<R>(body: impl FnOnce() -> R) -> R {
-    #[target_feature(enable = "avx2,fma,f16c")]
-    fn with_features<R>(body: impl FnOnce() -> R) -> R {
-        body()
-    }
-    // SAFETY: only `dispatch!` calls this, for an `Isa` that was found to have these features.
-    unsafe { with_features(body) }
-}
-
 operators!(_mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
 
 impl Vector for Floats {

@@ -7,16 +7,6 @@ use super::{Vector, avx2, intrinsics, operators, register_of, store_register};
 #[derive(Clone, Copy)]
 pub struct Floats(__m512);
 
-#[inline(always)]
-pub fn enter<R>(body: impl FnOnce() -> R) -> R {
-    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
-    fn with_features<R>(body: impl FnOnce() -> R) -> R {
-        body()
-    }
-    // SAFETY: only `dispatch!` calls this, for an `Isa` that was found to have these features.
-    unsafe { with_features(body) }
-}
-
 operators!(_mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
 impl Floats {

@@ -42,16 +42,28 @@ macro_rules! dispatch {
         match $isa {
             $crate::Isa::Portable => $crate::simd::dispatch!(@enter portable, $vector, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx2 => $crate::simd::dispatch!(@enter avx2, $vector, $body),
+            $crate::Isa::Avx2 => $crate::simd::dispatch!(@enter avx2, $vector, $body, "avx2,fma,f16c"),
             #[cfg(target_arch = "x86_64")]
-            $crate::Isa::Avx512 => $crate::simd::dispatch!(@enter avx512, $vector, $body),
+            $crate::Isa::Avx512 => {
+                $crate::simd::dispatch!(@enter avx512, $vector, $body, "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+            }
             #[cfg(target_arch = "aarch64")]
             $crate::Isa::Neon => $crate::simd::dispatch!(@enter neon, $vector, $body),
         }
     };
-    (@enter $module:ident, $vector:ident, $body:expr) => {{
+    (@enter $module:ident, $vector:ident, $body:expr $(, $features:literal)?) => {{
         type $vector = $crate::simd::$module::Floats;
-        $crate::simd::$module::enter(
+        // Defined here, so that a profile names it after its kernel, and it is compiled with that kernel's module.
+        #[inline(always)]
+        fn enter<R>(body: impl FnOnce() -> R) -> R {
+            $(#[target_feature(enable = $features)])?
+            unsafe fn $module<R>(body: impl FnOnce() -> R) -> R {
+                body()
+            }
+            // SAFETY: this is the arm for an `Isa` that was found to have these features.
+            unsafe { $module(body) }
+        }
+        enter(
             #[inline(always)]
             || $body,
         )

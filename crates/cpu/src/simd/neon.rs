@@ -3,7 +3,6 @@ use std::arch::aarch64::*;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-pub use super::portable::enter;
 use super::{Vector, intrinsics, operators, register_of, store_register};
 
 #[derive(Clone, Copy)]

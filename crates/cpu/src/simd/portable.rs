@@ -10,11 +10,6 @@ type Lanes = [f32; 4];
 pub struct Floats(Lanes);
 
 #[inline(always)]
-pub fn enter<R>(body: impl FnOnce() -> R) -> R {
-    body()
-}
-
-#[inline(always)]
 fn pairwise<T>(a: Lanes, b: Lanes, combine: impl Fn(f32, f32) -> T) -> [T; 4] {
     [combine(a[0], b[0]), combine(a[1], b[1]), combine(a[2], b[2]), combine(a[3], b[3])]
 }
