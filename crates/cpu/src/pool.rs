@@ -10,7 +10,10 @@ use std::time::{Duration, Instant};
 use shardline_core::{Result, ensure, error};
 
 const MAX_THREADS: usize = 1024;
-const SPIN_TIME: Duration = Duration::from_micros(200);
+const SPIN_TIME: Duration = Duration::from_micros(50);
+/// Longer than nearly every pause between two ops of a step. Any other thread that wants the core meanwhile gets it.
+const YIELD_TIME: Duration = Duration::from_millis(1);
+const PAUSES: usize = 64;
 
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
@@ -56,11 +59,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Spins for a moment and then calls `rest` until `done` holds.
+/// Spins for a moment, then yields for a while, and then calls `rest` until `done` holds.
 fn wait_until(done: impl Fn() -> bool, rest: fn()) {
     let began = Instant::now();
     while !done() {
-        if began.elapsed() < SPIN_TIME { std::hint::spin_loop() } else { rest() }
+        match began.elapsed() {
+            waited if waited < SPIN_TIME => {}
+            waited if waited < YIELD_TIME => thread::yield_now(),
+            _ => rest(),
+        }
+        // Pausing leaves a core's other hardware thread more than reading the clock does.
+        (0..PAUSES).take_while(|_| !done()).for_each(|_| std::hint::spin_loop());
     }
 }
 
@@ -120,7 +129,15 @@ impl Pool {
     /// Cuts `0..count` into ranges of `grain` and calls `task(range, worker)` for each.
     pub fn run_ranges(&self, count: usize, grain: usize, task: impl Fn(std::ops::Range<usize>, usize) + Sync) {
         let grain = grain.max(1);
-        self.run(count.div_ceil(grain), |index, worker| task(index * grain..count.min((index + 1) * grain), worker));
+        let (ranges, next) = (count.div_ceil(grain), AtomicUsize::new(0));
+        // A thread takes several neighbours at once, so that it streams through memory, and fewer toward the end.
+        let end_of = |first: usize| first + ((ranges - first) / (2 * self.threads())).max(1);
+        let claim = |first: usize| (first < ranges).then(|| end_of(first));
+        self.run(ranges.min(self.threads()), |_, worker| {
+            while let Ok(first) = next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, claim) {
+                (first..end_of(first)).for_each(|index| task(index * grain..count.min((index + 1) * grain), worker));
+            }
+        });
     }
 
     fn wake_workers(&self) {
@@ -166,5 +183,16 @@ mod tests {
         let total = AtomicUsize::new(0);
         pool.run_ranges(10, 3, |range, _| _ = total.fetch_add(range.sum(), Ordering::SeqCst));
         assert_eq!(total.into_inner(), 45);
+    }
+
+    #[test]
+    fn ranges_are_cut_by_the_grain_alone() {
+        for (threads, count, grain) in [(1, 100, 7), (3, 1000, 7), (4, 5, 9), (2, 0, 1)] {
+            let seen = Mutex::new(Vec::new());
+            Pool::new(threads).unwrap().run_ranges(count, grain, |range, _| lock(&seen).push(range));
+            lock(&seen).sort_by_key(|range| range.start);
+            let expected: Vec<_> = (0..count).step_by(grain).map(|start| start..count.min(start + grain)).collect();
+            assert_eq!(*lock(&seen), expected);
+        }
     }
 }
