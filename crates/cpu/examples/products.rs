@@ -1,6 +1,6 @@
 //! Times the matrix products of a training step, and the fused ops built on them.
 //!
-//! `cargo run --release -p shardline-cpu --example products -- [threads] [instruction set] [part of a name]`
+//! `cargo run --release -p shardline-cpu --example products -- [threads] [instruction set] [parts of names, with commas]`
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use shardline_core::random::Stream;
 use shardline_core::{DType, Result, Tensor};
 use shardline_cpu::{Cpu, Isa};
 
-const TIME_PER_CASE: Duration = Duration::from_millis(150);
+const TIME_PER_CASE: Duration = Duration::from_millis(80);
 const FRESH: Destination = Destination::New(DType::F32);
 /// A model's weights do not fit in a cache, so each call takes the next of copies that have this many elements in all.
 const WEIGHT_ELEMENTS: usize = 24 << 20;
@@ -18,6 +18,8 @@ const WEIGHT_ELEMENTS: usize = 24 << 20;
 struct Bench {
     cpu: &'static Cpu,
     filter: String,
+    /// Operations a second.
+    limit: f64,
 }
 
 impl Bench {
@@ -34,7 +36,7 @@ impl Bench {
 
     /// Starts a line of results, unless the filter leaves it out.
     fn line(&self, name: String) -> bool {
-        let wanted = name.contains(&self.filter);
+        let wanted = self.filter.split(',').any(|part| name.contains(part));
         if wanted {
             print!("\n{name:<36}");
         }
@@ -50,15 +52,16 @@ impl Bench {
         time.tv_sec as f64 + 1e-9 * time.tv_nsec as f64
     }
 
-    /// Prints the rate of the fastest call.
+    /// Prints the median call's share of the limit.
     fn time<T>(&self, name: &str, multiply_adds: usize, mut call: impl FnMut(usize) -> Result<T>) -> Result<()> {
-        let (began, mut best, mut round) = (Instant::now(), f64::MAX, 0);
-        while round < 3 || began.elapsed() < TIME_PER_CASE {
+        let (began, mut times) = (Instant::now(), Vec::new());
+        while times.len() < 3 || began.elapsed() < TIME_PER_CASE {
             let start = self.seconds();
-            call(round)?;
-            (best, round) = (best.min(self.seconds() - start), round + 1);
+            call(times.len())?;
+            times.push(self.seconds() - start);
         }
-        print!("{name:>10} {:5.1}", 2e-9 * multiply_adds as f64 / best);
+        times.sort_by(f64::total_cmp);
+        print!("{name:>10} {:5.1}", 200.0 * multiply_adds as f64 / times[times.len() / 2] / self.limit);
         Ok(())
     }
 
@@ -124,14 +127,17 @@ fn main() -> Result<()> {
     let argument = |index: usize| std::env::args().nth(index);
     let threads = argument(1).map_or(1, |threads| threads.parse().unwrap_or(0));
     let cpu = Cpu::start(Isa::choose(argument(2).as_deref())?, threads)?;
-    let bench = Bench { cpu, filter: argument(3).unwrap_or_default() };
-    print!("GFLOP/s with {} on {threads} threads", cpu.isa().name());
+    let limit = cpu.operation_rate().max(cpu.operation_rate());
+    let bench = Bench { cpu, filter: argument(3).unwrap_or_default(), limit };
+    print!("Percent of the limit of {:.0} GFLOP/s, with {} on {threads} threads", limit / 1e9, cpu.isa().name());
     for tokens in [1024, 128] {
         for [inputs, outputs] in [[576, 576], [576, 192], [576, 1536], [1536, 576]] {
             bench.linear([tokens, inputs, outputs], DType::F32)?;
         }
     }
-    bench.linear([342, 576, 49_152], DType::F32)?;
+    for shape in [[342, 576, 49_152], [512, 512, 32_000], [1000, 576, 16], [1000, 16, 576]] {
+        bench.linear(shape, DType::F32)?;
+    }
     bench.linear([1024, 576, 1536], DType::BF16)?;
     bench.linear([1, 576, 1536], DType::F32)?;
     bench.linear([4, 576, 1536], DType::F32)?;
@@ -142,6 +148,7 @@ fn main() -> Result<()> {
     bench.attention(8, 128, [9, 3, 64])?;
     bench.attention(1, 2048, [8, 8, 128])?;
     bench.cross_entropy([1024, 576, 49_152])?;
+    bench.cross_entropy([1024, 512, 32_000])?;
     println!();
     Ok(())
 }

@@ -13,7 +13,7 @@ const LEAST_CHUNK_ROWS = 128;
 const SCORE_CHUNK = { cpu: { logits: 2 ** 24, rows: 512 }, cuda: { logits: 2 ** 27, rows: 512 } };
 /** crates/cpu/src/products/blocked.rs */
 const SLAB = { elements: 2 << 20, leastRows: 192, mostRows: 2048 };
-const BLOCK = { elements: 128 << 10, columns: 512 };
+const BLOCK = { elements: 64 << 10, columns: 512, narrowColumns: 64 };
 /** crates/cpu/src/products/attention/backward.rs */
 const TASKS_PER_DOCUMENT = 8;
 
@@ -35,7 +35,9 @@ export function productScratch(pass: Pass, allRows: number, layer: Projection): 
   const converted = (from: number, to: number): number =>
     pass.element === F32 ? 0 : slab(pass, rows, from) + slab(pass, rows, Math.min(to, BLOCK.columns));
   const packed = pass.device === 'cpu' ? Math.min(BLOCK.elements, inputs * outputs) * F32 : 0;
-  const transposed = weight.trainable || lora ? slab(pass, outputs, rows) : 0;
+  // A narrow adapter's gradients are read in place. So are some others where tiles are wide, which only saves memory.
+  const copies = weight.trainable || (lora && (lora.rank > BLOCK.narrowColumns || pass.element < F32));
+  const transposed = copies ? slab(pass, outputs, rows) : 0;
   return [packed + converted(inputs, outputs), packed + Math.max(converted(outputs, inputs), transposed)];
 }
 

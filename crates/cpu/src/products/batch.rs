@@ -8,7 +8,7 @@ use shardline_core::{DType, Result};
 use super::blocked::{Needs, Product};
 use super::matrix::{Matrix, Values};
 use crate::buffer::{Output, read};
-use crate::{Cpu, Pool};
+use crate::{Cpu, Isa, Pool};
 
 fn matrix<'a>(factor: Factor<'a>, start: usize, [rows, columns]: [usize; 2]) -> Matrix<'a> {
     let values = Values::of(factor.tensor);
@@ -19,10 +19,10 @@ fn matrix<'a>(factor: Factor<'a>, start: usize, [rows, columns]: [usize; 2]) -> 
     }
 }
 
-fn product<'a>(batch: &Batch<'a>, index: usize) -> Product<'a> {
+fn product<'a>(isa: Isa, batch: &Batch<'a>, index: usize) -> Product<'a> {
     let Part { rows, depth, columns, starts: [left, right, out_start] } = (batch.part)(index);
     let (left, right) = (matrix(batch.left, left, [rows, depth]), matrix(batch.right, right, [depth, columns]));
-    Product { left, right, bias: batch.bias, out: batch.out, out_start, accumulate: batch.accumulate }
+    Product { isa, left, right, bias: batch.bias, out: batch.out, out_start, accumulate: batch.accumulate }
 }
 
 /// Products that are a large share of the batch run one after another on all threads. The others get one thread each.
@@ -35,26 +35,26 @@ pub fn multiply(cpu: &Cpu, batch: &Batch) -> Result<()> {
     let mut order = cpu.scratch::<[usize; 2]>(batch.count)?;
     let mut total = 0usize;
     for (index, entry) in order.iter_mut().enumerate() {
-        *entry = [product(batch, index).work(), index];
+        *entry = [product(isa, batch, index).work(), index];
         total = total.saturating_add(entry[0]);
     }
     order.sort_unstable_by_key(|&[work, index]| (Reverse(work), index));
     let (large, small) = order.split_at(order.partition_point(|&[work, _]| work > total / (2 * pool.threads())));
 
     for &[_, index] in large {
-        let product = product(batch, index);
+        let product = product(isa, batch, index);
         let Needs { shared, per_worker } = product.needs();
         // SAFETY: the op's checks leave the output to this kernel.
-        unsafe { product.compute(isa, &pool, &mut cpu.scratch(shared + pool.threads() * per_worker)?) };
+        unsafe { product.compute(&pool, &mut cpu.scratch(shared + pool.threads() * per_worker)?) };
     }
-    let needs = small.iter().map(|&[_, index]| product(batch, index).needs());
+    let needs = small.iter().map(|&[_, index]| product(isa, batch, index).needs());
     let Some(each) = needs.map(|needs| needs.shared + needs.per_worker).max() else { return Ok(()) };
     let (mut memory, alone) = (cpu.scratch(each * pool.threads())?, Pool::new(1)?);
     let memory = Output::from_slice(&mut memory);
     pool.run(small.len(), |task, worker| {
-        let product = product(batch, small[task][1]);
+        let product = product(isa, batch, small[task][1]);
         // SAFETY: each worker has its own memory, and the parts of a batch do not overlap in the output.
-        unsafe { product.compute(isa, &alone, memory.slice(worker * each..(worker + 1) * each)) };
+        unsafe { product.compute(&alone, memory.slice(worker * each..(worker + 1) * each)) };
     });
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! One matrix product, cut into blocks that fit the caches and into tasks for the threads.
 //!
 //! A task packs a block of the right side, which then stays in its core's second-level cache while the rows of the left
-//! side stream past. The left side is read in place if it is row-major f32, and is otherwise converted first.
+//! side stream past. The left side is read in place if it is f32 and lies well, and is otherwise converted first.
 //!
 //! # Note: only the depth decides the rounding
 //! The depth is cut into equal runs by its size alone, and their sums are added to the output in order. Every other
@@ -11,29 +11,31 @@ use std::ops::Range;
 
 use shardline_core::{DType, Tensor};
 
+use super::bands::Block;
+use super::cut::{STRIP, cut};
 use super::matrix::{Matrix, Values};
 use super::pack::{Layout, pack};
 use super::thin::{THIN_COLUMNS, THIN_ROWS, multiply_thin};
-use super::tile::{Base, TILE_ROWS, Target, multiply_packed};
+use super::tile::{Base, TILE_ROWS, panel_width};
 use crate::buffer::Output;
-use crate::simd::{MAX_LANES, copy_to_f32, write_f32};
+use crate::simd::{MAX_LANES, copy_to_f32, dispatch, write_f32};
 use crate::{Isa, Pool};
 
 const MAX_RUN: usize = 1024;
-/// Columns are dealt out in multiples of this, which every panel width divides.
-const STRIP: usize = 64;
 const MAX_BLOCK_COLUMNS: usize = 512;
-/// The elements of a packed block: at most half of a second-level cache.
-const BLOCK_ELEMENTS: usize = 128 << 10;
+/// The elements of a packed block: with the next one on its way, they fit a second-level cache.
+const BLOCK_ELEMENTS: usize = 64 << 10;
 /// Rows are taken a slab at a time, which bounds the working memory.
 const SLAB_ELEMENTS: usize = 2 << 20;
 const SLAB_ROWS: Range<usize> = 192..2048;
-/// Fewer rows than this do not repay a task's packing.
-const MIN_TASK_ROWS: usize = 8 * TILE_ROWS;
+/// The elements after which the sets of a second-level cache repeat, and how many lines of a set a band may take.
+const CACHE_WAY: usize = 32 << 10;
+const SPARE_WAYS: usize = 4;
 /// Fewer multiply-adds than this take less time than handing them to another thread.
 const MIN_TASK_WORK: usize = 1 << 19;
 
 pub struct Product<'a> {
+    pub isa: Isa,
     pub left: Matrix<'a>,
     pub right: Matrix<'a>,
     pub bias: Option<&'a Tensor>,
@@ -52,10 +54,6 @@ pub struct Needs {
 /// The size of the fewest equal pieces of at most `limit` that cover `total`, rounded up to a multiple of `unit`.
 fn even_piece(total: usize, limit: usize, unit: usize) -> usize {
     total.div_ceil(total.div_ceil(limit).max(1)).max(1).next_multiple_of(unit)
-}
-
-fn piece(index: usize, size: usize, total: usize) -> Range<usize> {
-    (index * size).min(total)..((index + 1) * size).min(total)
 }
 
 impl Product<'_> {
@@ -80,7 +78,16 @@ impl Product<'_> {
     }
 
     fn converts_left(&self) -> bool {
-        self.left.transposed || !matches!(self.left.values, Values::F32(_))
+        !matches!(self.left.values, Values::F32(_)) || self.left.transposed && !self.reads_across()
+    }
+
+    /// Whether a transposed left side is read in place, which takes a cache line for every step of a tile. That beats a
+    /// copy if each element is used only a few times, or if tiles are wide and those lines stay in the cache together.
+    fn reads_across(&self) -> bool {
+        let spacing = (1 << self.left.stride.trailing_zeros().min(CACHE_WAY.ilog2())).max(MAX_LANES);
+        let stays_cached = self.run() * spacing <= SPARE_WAYS * CACHE_WAY;
+        let wide = dispatch!(self.isa, V => panel_width::<V>()) == STRIP;
+        !self.is_thin() && (self.right.columns <= STRIP || wide && stays_cached)
     }
 
     /// An odd number of cache lines, so that neighbouring rows do not compete for the same cache sets.
@@ -106,7 +113,7 @@ impl Product<'_> {
     ///
     /// # Safety
     /// Nothing else uses this product's part of the output during the call.
-    pub unsafe fn compute(&self, isa: Isa, pool: &Pool, memory: &mut [f32]) {
+    pub unsafe fn compute(&self, pool: &Pool, memory: &mut [f32]) {
         let (Matrix { rows, columns: depth, .. }, columns) = (self.left, self.right.columns);
         if columns == 0 {
             return;
@@ -118,15 +125,15 @@ impl Product<'_> {
         for first_row in (0..rows).step_by(slab_rows) {
             let mut left = self.left.part(first_row..rows.min(first_row + slab_rows), 0..depth);
             if self.converts_left() {
-                left = convert(isa, pool, left, shared, self.converted_stride());
+                left = convert(self.isa, pool, left, shared, self.converted_stride());
             }
-            let cut = Cut::new([left.rows, columns], self.block_columns(), threads);
-            pool.run(cut.tasks(), |task, worker| {
-                let (rows, columns) = cut.task(task);
+            let tasks = cut([left.rows, columns], threads);
+            pool.run(tasks.len(), |task, worker| {
+                let [rows, columns] = tasks[task].clone();
                 // SAFETY: each worker has its own memory, and the tasks' rectangles do not overlap.
                 unsafe {
                     let memory = private.slice(worker * needs.per_worker..(worker + 1) * needs.per_worker);
-                    self.rectangle(isa, left.part(rows.clone(), 0..depth), first_row + rows.start, columns, memory);
+                    self.rectangle(left.part(rows.clone(), 0..depth), first_row + rows.start, columns, memory);
                 }
             });
         }
@@ -134,48 +141,59 @@ impl Product<'_> {
 
     /// # Safety
     /// Nothing else uses this rectangle of the output during the call.
-    unsafe fn rectangle(&self, isa: Isa, left: Matrix, first_row: usize, columns: Range<usize>, memory: &mut [f32]) {
-        let (shape @ [rows, width], depth, stride) = ([left.rows, columns.len()], left.columns, self.right.columns);
-        if rows == 0 || width == 0 {
-            return;
-        }
+    unsafe fn rectangle(&self, left: Matrix, first_row: usize, columns: Range<usize>, memory: &mut [f32]) {
+        let (isa, rows, depth, stride, run) = (self.isa, left.rows, left.columns, self.right.columns, self.run());
         let [packed_len, bias_len, _] = self.worker_parts();
         let (packed, memory) = memory.split_at_mut(packed_len);
         let (bias, staged) = memory.split_at_mut(bias_len);
-        let (start, in_place) = (self.out_start + first_row * stride + columns.start, self.out.dtype() == DType::F32);
-        assert!(start + (rows - 1) * stride + width <= self.out.len());
+        let (first, in_place) = (self.out_start + first_row * stride, self.out.dtype() == DType::F32);
+        assert!(first + (rows - 1) * stride + columns.end <= self.out.len());
 
-        let mut base = if self.accumulate { Base::Target } else { Base::Zero };
-        if let Some(tensor) = self.bias {
-            copy_to_f32(isa, tensor, columns.start, &mut bias[..width]);
-            base = Base::Row(bias);
-        }
-        if self.accumulate && !in_place {
-            for (row, values) in staged.chunks_exact_mut(width).take(rows).enumerate() {
-                copy_to_f32(isa, self.out, start + row * stride, values);
-            }
-        }
-        for run in 0..depth.div_ceil(self.run()).max(1) {
-            let steps = piece(run, self.run(), depth);
-            let (left, right) = (left.part(0..rows, steps.clone()), self.right.part(steps, columns.clone()));
-            let target = if in_place {
-                // SAFETY: the rectangle was checked to be in bounds, and the caller has it to itself.
-                unsafe { Target::from_raw((self.out.address() as *mut f32).add(start), shape, stride, base) }
-            } else {
-                Target::new(staged, shape, width, base)
+        let width = even_piece(columns.len(), self.block_columns(), STRIP);
+        let staged = staged.as_mut_ptr();
+        let block_at = |column: usize, step: usize| {
+            let (steps, columns) = (step..depth.min(step + run), column..columns.end.min(column + width));
+            let (out, stride) = match in_place {
+                true => ((self.out.address() as *mut f32).wrapping_add(first + column), stride),
+                false => (staged, columns.len()),
             };
-            if self.is_thin() {
-                multiply_thin(isa, &left, &right, target);
-            } else {
-                pack(isa, &right, packed, Layout::Panels);
-                multiply_packed(isa, &left, packed, Layout::Panels, target);
+            Block { left: left.part(0..rows, steps.clone()), right: self.right.part(steps, columns), out, stride }
+        };
+        for column in columns.clone().step_by(width) {
+            let count = width.min(columns.end - column);
+            let mut base = if self.accumulate { Base::Target } else { Base::Zero };
+            if let Some(tensor) = self.bias {
+                copy_to_f32(isa, tensor, column, &mut bias[..count]);
+                base = Base::Row(bias);
             }
-            base = Base::Target;
-        }
-        if !in_place {
-            for (row, values) in staged.chunks_exact(width).take(rows).enumerate() {
-                // SAFETY: the caller has the rectangle to itself.
-                unsafe { write_f32(isa, self.out, start + row * stride, values) };
+            // SAFETY: the staged sums have room for a slab of a block, and no other slice of them is in use.
+            let staged_rows =
+                || unsafe { std::slice::from_raw_parts_mut(staged, rows * count) }.chunks_exact_mut(count);
+            if self.accumulate && !in_place {
+                for (row, values) in staged_rows().enumerate() {
+                    copy_to_f32(isa, self.out, first + column + row * stride, values);
+                }
+            }
+            for step in (0..depth.max(1)).step_by(run) {
+                let block = block_at(column, step);
+                let next = match step + run < depth {
+                    true => Some(block_at(column, step + run)),
+                    false => (column + width < columns.end).then(|| block_at(column + width, 0)),
+                };
+                // SAFETY: the rectangle was checked to be in bounds, and the caller has it to itself.
+                unsafe {
+                    match self.is_thin() {
+                        true => multiply_thin(isa, &block.left, &block.right, block.target(0..rows, base)),
+                        false => block.multiply(isa, packed, base, next.as_ref()),
+                    }
+                }
+                base = Base::Target;
+            }
+            if !in_place {
+                for (row, values) in staged_rows().enumerate() {
+                    // SAFETY: the caller has the rectangle to itself.
+                    unsafe { write_f32(isa, self.out, first + column + row * stride, values) };
+                }
             }
         }
     }
@@ -190,41 +208,4 @@ fn convert<'a>(isa: Isa, pool: &Pool, matrix: Matrix, memory: &'a mut [f32], str
         pack(isa, &matrix.part(rows, 0..matrix.columns), target, Layout::Rows(stride));
     });
     Matrix::of_floats(memory, [matrix.rows, matrix.columns], stride)
-}
-
-/// Cuts an output into tasks. Each thread's share of the strips is cut into blocks of whole columns, so that nothing is
-/// packed twice. The strips left over come last and are cut by rows, which evens out the threads.
-struct Cut {
-    shape: [usize; 2],
-    blocks: usize,
-    block_strips: usize,
-    leftover_strips: usize,
-    row_pieces: usize,
-}
-
-impl Cut {
-    fn new(shape @ [rows, columns]: [usize; 2], block_columns: usize, threads: usize) -> Self {
-        let strips = columns.div_ceil(STRIP);
-        let (share, leftover_strips) = (strips / threads, strips % threads);
-        let blocks = share.div_ceil(block_columns / STRIP) * threads;
-        let even = (1..threads).find(|pieces| (pieces * leftover_strips).is_multiple_of(threads)).unwrap_or(threads);
-        let row_pieces = even.min(rows / MIN_TASK_ROWS).max(1);
-        Self { shape, blocks, block_strips: share * threads, leftover_strips, row_pieces }
-    }
-
-    fn tasks(&self) -> usize {
-        self.blocks + self.leftover_strips * self.row_pieces
-    }
-
-    fn task(&self, index: usize) -> (Range<usize>, Range<usize>) {
-        let [rows, columns] = self.shape;
-        if let Some(index) = index.checked_sub(self.blocks) {
-            let height = rows.div_ceil(self.row_pieces).next_multiple_of(TILE_ROWS);
-            let strip = self.block_strips + index / self.row_pieces;
-            return (piece(index % self.row_pieces, height, rows), piece(strip, STRIP, columns));
-        }
-        let (narrow, wider) = (self.block_strips / self.blocks, self.block_strips % self.blocks);
-        let edge = |block: usize| ((block * narrow + block.min(wider)) * STRIP).min(columns);
-        (0..rows, edge(index)..edge(index + 1))
-    }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use shardline_core::{DType, Tensor};
 
+use super::ahead::Region;
 use super::transpose::Transpose;
 use crate::buffer::read;
 use crate::simd::{MAX_LANES, Vector, prefetch};
@@ -70,6 +71,15 @@ impl<'a> Matrix<'a> {
     /// The distances from an element to the one below it, and to the one on its right.
     pub fn steps(&self) -> [usize; 2] {
         if self.transposed { [1, self.stride] } else { [self.stride, 1] }
+    }
+
+    pub fn region(&self) -> Region {
+        let shape = if self.transposed { [self.columns, self.rows] } else { [self.rows, self.columns] };
+        match self.values {
+            Values::F32(values) => Region::new(values.as_ptr().wrapping_add(self.start), shape, self.stride),
+            Values::BF16(values) => Region::new(values.as_ptr().wrapping_add(self.start), shape, self.stride),
+            Values::F16(values) => Region::new(values.as_ptr().wrapping_add(self.start), shape, self.stride),
+        }
     }
 
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {

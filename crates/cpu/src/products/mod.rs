@@ -1,9 +1,12 @@
 //! Matrix products, and the fused ops built on them.
 
+mod ahead;
 mod attention;
+mod bands;
 mod batch;
 mod blocked;
 mod cross_entropy;
+mod cut;
 mod matrix;
 mod pack;
 #[cfg(test)]

@@ -61,7 +61,7 @@ fn check_product(cpu: &'static Cpu, size @ [rows, depth, columns]: [usize; 3], d
 
 #[test]
 fn products_match_a_sum_in_f64_around_every_tile_and_block() {
-    let tiles = (1..=7).flat_map(|rows| [1, 7, 16, 17, 33, 49, 64, 65].map(|columns| [rows, 19, columns]));
+    let tiles = (1..=8).flat_map(|rows| [1, 7, 16, 17, 33, 49, 64, 65].map(|columns| [rows, 19, columns]));
     let empty = [[0, 3, 2], [2, 3, 0], [2, 0, 3], [9, 0, 70]];
     let blocks = [[1, 1025, 257], [4, 33, 513], [7, 2049, 129], [2049, 3, 5], [193, 10_925, 2], [103, 40, 577]];
     for cpu in devices(3) {
@@ -87,11 +87,55 @@ fn a_row_has_the_same_bits_whatever_the_threads_and_the_other_rows() {
                 values(&linear(&x.view(first * SIZE[1], &[count, SIZE[1]]).unwrap(), weight, Some(&bias)).unwrap())
             };
             let whole = rows(0, SIZE[0]);
-            for (threads, first, count) in [(2, 0, 150), (5, 1, 149), (2, 7, 1), (3, 11, 3), (1, 20, 5)] {
+            for (threads, first, count) in
+                [(2, 0, 150), (5, 1, 149), (2, 7, 1), (3, 11, 3), (1, 20, 5), (2, 9, 8), (1, 2, 29)]
+            {
                 cpu.set_threads(threads).unwrap();
                 assert!(rows(first, count) == whole[first * SIZE[2]..][..count * SIZE[2]], "{:?} {count}", cpu.isa());
             }
         }
+    }
+}
+
+#[test]
+fn a_transposed_left_side_gives_the_same_bits_whether_or_not_it_is_copied() {
+    // In place on every instruction set, in place where tiles are wide, copied for its stride, and thin.
+    for [rows, depth, columns] in [[301, 1100, 17], [200, 130, 330], [512, 1030, 70], [3, 50, 70]] {
+        for cpu in devices(3) {
+            let (left, right) =
+                (random(cpu, 1, &[depth, rows], DType::F32), random(cpu, 2, &[depth, columns], DType::F32));
+            let stored: Vec<f32> = left.to_vec().unwrap();
+            let swapped: Vec<_> = (0..rows * depth).map(|at| stored[at % depth * rows + at / depth]).collect();
+            let swapped = Tensor::from_slice(cpu, &[rows, depth], &swapped).unwrap();
+            let [found, expected] = [Factor::transposed(&left), Factor::plain(&swapped)]
+                .map(|left| values(&matmul(left, Factor::plain(&right), FRESH).unwrap()));
+            assert!(found == expected, "{:?} {rows} {depth} {columns}", cpu.isa());
+        }
+    }
+}
+
+#[test]
+fn a_group_has_the_same_bits_whatever_the_other_groups() {
+    const WIDTHS: [usize; 2] = [530, 200];
+    let counts = [3, 400, 0, 7, 8, 29, 31, 128];
+    for cpu in devices(3) {
+        let [x, dy] = WIDTHS.map(|width| random(cpu, width as u64, &[counts.iter().sum(), width], DType::F32));
+        let weights = random(cpu, 1, &[counts.len(), WIDTHS[1], WIDTHS[0]], DType::F32);
+        let products = |x: &Tensor, dy: &Tensor, weights: &Tensor, counts: &[usize]| {
+            let groups = Groups { counts, independent: true };
+            let y = grouped_linear(x, Factor::transposed(weights), groups, FRESH);
+            let dx = grouped_linear(dy, Factor::plain(weights), groups, FRESH);
+            [y, dx, grouped_weight_gradient(x, dy, groups, FRESH)].map(|result| values(&result.unwrap()))
+        };
+        let (mut apart, mut first) = ([vec![], vec![], vec![]], 0);
+        for (group, &count) in counts.iter().enumerate() {
+            let rows = |all: &Tensor| all.view(first * all.shape()[1], &[count, all.shape()[1]]).unwrap();
+            let weight = weights.view(group * WIDTHS[0] * WIDTHS[1], &[1, WIDTHS[1], WIDTHS[0]]).unwrap();
+            let alone = products(&rows(&x), &rows(&dy), &weight, &[count]);
+            apart.iter_mut().zip(alone).for_each(|(all, part)| all.extend(part));
+            first += count;
+        }
+        assert!(products(&x, &dy, &weights, &counts) == apart, "{:?}", cpu.isa());
     }
 }
 

@@ -40,7 +40,7 @@ fn along_rows<V: Vector, T: Stored>(left: &[&[f32]], right: Lines<T>, target: &T
     for (row, sums) in sums[..left.len()].iter().enumerate() {
         for column in (0..columns).step_by(V::LANES) {
             // SAFETY: the target has these rows and columns.
-            unsafe { target.finish(row, column, V::load(&sums[column..]), false) };
+            unsafe { target.finish(row, column, V::load(&sums[column..])) };
         }
     }
 }
@@ -60,7 +60,7 @@ fn along_columns<V: Transpose, T: Stored, const ROWS: usize>(left: [&[f32]; ROWS
         for (row, sum) in sums.into_iter().enumerate() {
             if row < rows {
                 // SAFETY: the target has this row and column.
-                unsafe { target.finish(row, column, sum, false) };
+                unsafe { target.finish(row, column, sum) };
             }
         }
     }

@@ -4,17 +4,19 @@
 //! several threads, its blocks are dealt to a few shares. Each share has its own sums, and those are added in order at
 //! the end. The number of shares depends only on the document's shape.
 
+use std::mem::take;
 use std::ops::Range;
 
 use shardline_core::Result;
 use shardline_core::ops::products::{Attention, AttentionGradients};
 
-use super::block::{Block, Document, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, carve, documents};
+use super::block::{Block, Document, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, carve, documents, write_rows};
 use crate::buffer::{Output, read};
-use crate::products::matrix::Matrix;
+use crate::products::ahead::Ahead;
+use crate::products::matrix::{Lines, Matrix, Stored, Values, with_lines};
 use crate::products::pack::Layout;
 use crate::products::tile::{Base, Target, multiply_packed};
-use crate::simd::{Math, Vector, dispatch, read_f32, write_f32};
+use crate::simd::{Math, Vector, dispatch};
 use crate::{Cpu, Isa};
 
 /// A long document is cut into at least this many tasks, counting each key-value head's.
@@ -54,9 +56,12 @@ pub fn backward(cpu: &Cpu, attention: &Attention, gradients: &AttentionGradients
             let memory = memory.slice(worker * each..(worker + 1) * each);
             let sums = sums.slice(sums_at(number, task, 0..document.keys.len()));
             sums.fill(0.0);
-            for index in (task % shares..document.blocks).step_by(shares) {
-                let block = Block::new(isa, attention, document, task / shares, index);
-                differentiate(isa, attention, gradients, &block, memory, sums);
+            let indices = (task % shares..document.blocks).step_by(shares);
+            let mut blocks = indices.map(|index| Block::new(isa, attention, document, task / shares, index)).peekable();
+            while let Some(block) = blocks.next() {
+                let inputs = [attention.q, gradients.dout, gradients.out];
+                let next = blocks.peek().map(|next| Ahead::new(inputs.map(|tensor| next.region(tensor))));
+                differentiate(isa, attention, gradients, &block, memory, sums, next.unwrap_or_default());
             }
         }
     });
@@ -70,18 +75,25 @@ pub fn backward(cpu: &Cpu, attention: &Attention, gradients: &AttentionGradients
         unsafe {
             let share = |share: usize| sums.slice(sums_at(number, key_head * shares + share, keys.clone()));
             let total = share(0);
-            (1..shares).for_each(|other| total.iter_mut().zip(share(other)).for_each(|(sum, term)| *sum += *term));
-            for (key, both) in keys.clone().zip(total.chunks_exact(2 * padded)) {
-                let start = ((document.keys.start + key) * key_heads + key_head) * size;
-                write_f32(isa, gradients.dk, start, &both[..size]);
-                write_f32(isa, gradients.dv, start, &both[padded..][..size]);
+            dispatch!(isa, _V => for other in 1..shares {
+                for (sum, term) in total.iter_mut().zip(share(other)) {
+                    *sum += *term;
+                }
+            });
+            for (gradient, offset) in [(gradients.dk, 0), (gradients.dv, padded)] {
+                let starts = keys.clone().map(|key| ((document.keys.start + key) * key_heads + key_head) * size);
+                write_rows(
+                    isa,
+                    gradient,
+                    starts.zip(total.chunks_exact(2 * padded).map(|both| &both[offset..][..size])),
+                );
             }
         }
     });
     Ok(())
 }
 
-/// Writes the block's rows of `dq`, and adds its terms to `sums`.
+/// Writes the block's rows of `dq`, and adds its terms to `sums`. `next` is what the block after it reads.
 ///
 /// # Safety
 /// Nothing else uses those rows during the call.
@@ -92,6 +104,7 @@ unsafe fn differentiate(
     block: &Block,
     memory: &mut [f32],
     sums: &mut [f32],
+    mut next: Ahead,
 ) {
     let sizes @ Sizes { size, padded, .. } = Sizes::of(attention);
     let [q_rows, dout_rows, q_columns, dout_columns, dq, k_buffer, v_buffer, weights, dscores, dropout] =
@@ -99,25 +112,34 @@ unsafe fn differentiate(
     block.gather(attention.q, attention.scale, q_rows, q_columns);
     block.gather(gradients.dout, 1.0, dout_rows, dout_columns);
     let mut softmax = SoftmaxGradient { log_sums: [0.0; QUERIES], means: [0.0; QUERIES] };
-    for (query, (&row, dout)) in block.rows().iter().zip(dout_rows.chunks_exact(padded)).enumerate() {
-        let out = read_f32(isa, gradients.out, row * size..(row + 1) * size, v_buffer);
-        softmax.means[query] = dispatch!(isa, V => dot::<V>(out, dout));
-        softmax.log_sums[query] = read(gradients.log_sums)[row];
-    }
-    let mut base = Base::Zero;
+    let (out, log_sums) = (gradients.out, read(gradients.log_sums));
+    let out = &Matrix::new(Values::of(out), 0, [out.len() / size, size], size);
+    with_lines!(out, lines => dispatch!(isa, V => {
+        for (query, (&row, dout)) in block.rows().iter().zip(dout_rows.chunks_exact(padded)).enumerate() {
+            softmax.means[query] = dot::<V, _>(lines, row, &dout[..size.next_multiple_of(V::LANES)]);
+            softmax.log_sums[query] = log_sums[row];
+        }
+    }));
+    let (mut base, mut written) = (Base::Zero, Ahead::of(block.region(gradients.dq)));
     for keys in block.key_tiles() {
         let k = block.key_rows(attention.k, &keys, k_buffer);
-        block.multiply(k, q_columns, weights, Base::Zero);
-        block.multiply(block.key_rows(attention.v, &keys, v_buffer), dout_columns, dscores, Base::Zero);
+        block.multiply(k, q_columns, weights, Base::Zero, take(&mut next));
+        block.multiply(
+            block.key_rows(attention.v, &keys, v_buffer),
+            dout_columns,
+            dscores,
+            Base::Zero,
+            take(&mut written),
+        );
         let factors = block.keep_factors(&keys, dropout);
         dispatch!(isa, V => softmax.apply::<V>(block, &keys, weights, dscores, factors));
         for (tile, rows, offset) in [(&*weights, &*dout_rows, padded), (&*dscores, &*q_rows, 0)] {
             let sums = &mut sums[keys.start * 2 * padded + offset..];
             let target = Target::new(sums, [keys.len(), padded], 2 * padded, Base::Target);
             let left = Matrix::of_floats(tile, [keys.len(), block.count], QUERIES);
-            multiply_packed(isa, &left, rows, Layout::Rows(padded), target);
+            multiply_packed(isa, &left, rows, Layout::Rows(padded), target, Ahead::default());
         }
-        block.multiply(k.transpose(), dscores, dq, base);
+        block.multiply(k.transpose(), dscores, dq, base, Ahead::default());
         base = Base::Target;
     }
     // SAFETY: the caller's promise.
@@ -125,10 +147,10 @@ unsafe fn differentiate(
 }
 
 #[inline(always)]
-fn dot<V: Vector>(values: &[f32], padded: &[f32]) -> f32 {
+fn dot<V: Vector, T: Stored>(lines: Lines<T>, line: usize, padded: &[f32]) -> f32 {
     let mut sum = V::zero();
-    for (values, others) in values.chunks(V::LANES).zip(padded.chunks_exact(V::LANES)) {
-        sum = V::load_partial(values, 0.0).mul_add(V::load(others), sum);
+    for (index, others) in padded.chunks_exact(V::LANES).enumerate() {
+        sum = lines.vector::<V>(line, index * V::LANES).mul_add(V::load(others), sum);
     }
     sum.reduce_sum()
 }

@@ -3,17 +3,18 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use shardline_core::Tensor;
 use shardline_core::ops::products::Attention;
 use shardline_core::random::Stream;
+use shardline_core::{DType, Tensor};
 
 use crate::Isa;
-use crate::buffer::read;
-use crate::products::matrix::{Matrix, Values};
+use crate::buffer::{Output, read};
+use crate::products::ahead::{Ahead, Region};
+use crate::products::matrix::{Matrix, Values, with_lines};
 use crate::products::pack::{Layout, pack};
 use crate::products::tile::{Base, Target, multiply_packed};
 use crate::random::keep_factors;
-use crate::simd::{MAX_LANES, Vector, copy_to_f32, dispatch, write_f32};
+use crate::simd::{MAX_LANES, Vector, dispatch, write_f32};
 
 pub const QUERIES: usize = 64;
 pub const KEYS: usize = 96;
@@ -94,6 +95,25 @@ pub fn carve<const N: usize>(mut memory: &mut [f32], lengths: [usize; N]) -> [&m
     lengths.map(|length| memory.split_off_mut(..length).expect("the memory is the sum of the lengths"))
 }
 
+/// Writes short rows, each from its own start. In f32, a call for each would take longer than the copy.
+///
+/// # Safety
+/// Nothing else uses those elements of the tensor during the call.
+pub unsafe fn write_rows<'a>(isa: Isa, tensor: &Tensor, rows: impl Iterator<Item = (usize, &'a [f32])>) {
+    if tensor.dtype() != DType::F32 {
+        // SAFETY: the caller's promise.
+        return rows.for_each(|(start, values)| unsafe { write_f32(isa, tensor, start, values) });
+    }
+    let out = Output::<f32>::of(tensor);
+    dispatch!(isa, V => for (start, values) in rows {
+        // SAFETY: the caller's promise.
+        let out = unsafe { out.slice(start..start + values.len()) };
+        for (out, values) in out.chunks_mut(V::LANES).zip(values.chunks(V::LANES)) {
+            V::load_partial(values, 0.0).store_partial(out);
+        }
+    });
+}
+
 pub struct Block<'a> {
     isa: Isa,
     attention: &'a Attention<'a>,
@@ -132,6 +152,13 @@ impl<'a> Block<'a> {
         &self.rows[..self.count]
     }
 
+    /// The memory that holds the block's rows of a tensor like `q`.
+    pub fn region(&self, tensor: &Tensor) -> Region {
+        let Sizes { heads, group, size, .. } = self.sizes;
+        let (start, shape) = (self.rows[0] / group * group * size, [self.last - self.first + 1, group * size]);
+        Matrix::new(Values::of(tensor), start, shape, heads * size).region()
+    }
+
     /// The positions of the keys that any of the queries sees, tile by tile.
     pub fn key_tiles(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (start, end) = ((self.first + 1).saturating_sub(self.attention.window), self.last + 1);
@@ -141,15 +168,15 @@ impl<'a> Block<'a> {
     /// Copies the block's rows of `tensor`, times `scale`, to `rows` [queries, padded] and to `columns` [size, QUERIES].
     pub fn gather(&self, tensor: &Tensor, scale: f32, rows: &mut [f32], columns: &mut [f32]) {
         let Sizes { size, padded, .. } = self.sizes;
-        for (&row, values) in self.rows().iter().zip(rows.chunks_exact_mut(padded)) {
-            copy_to_f32(self.isa, tensor, row * size, &mut values[..size]);
-            values[size..].fill(0.0);
-        }
-        if scale != 1.0 {
-            dispatch!(self.isa, V => for chunk in rows[..self.count * padded].chunks_exact_mut(V::LANES) {
-                (V::load(chunk) * V::splat(scale)).store(chunk);
-            });
-        }
+        let all = &Matrix::new(Values::of(tensor), 0, [tensor.len() / size, size], size);
+        with_lines!(all, lines => dispatch!(self.isa, V => {
+            for (&row, values) in self.rows().iter().zip(rows.chunks_exact_mut(padded)) {
+                for (index, chunk) in values.chunks_exact_mut(V::LANES).enumerate() {
+                    let offset = index * V::LANES;
+                    (if offset < size { lines.vector::<V>(row, offset) * V::splat(scale) } else { V::zero() }).store(chunk);
+                }
+            }
+        }));
         self.transpose_rows(Matrix::of_floats(rows, [self.count, size], padded), columns);
     }
 
@@ -174,10 +201,9 @@ impl<'a> Block<'a> {
             rows,
             Layout::Rows(padded),
         );
-        for (&row, values) in self.rows().iter().zip(rows.chunks_exact(padded)) {
-            // SAFETY: the caller's promise.
-            unsafe { write_f32(self.isa, tensor, row * size, &values[..size]) };
-        }
+        let rows = self.rows().iter().zip(rows.chunks_exact(padded)).map(|(row, values)| (row * size, &values[..size]));
+        // SAFETY: the caller's promise.
+        unsafe { write_rows(self.isa, tensor, rows) };
     }
 
     pub fn scale_columns(&self, columns: &mut [f32], factors: &PerQuery) {
@@ -202,9 +228,9 @@ impl<'a> Block<'a> {
     }
 
     /// Multiplies `left` by a matrix with a column for each query.
-    pub fn multiply(&self, left: Matrix, columns: &[f32], out: &mut [f32], base: Base) {
+    pub fn multiply(&self, left: Matrix, columns: &[f32], out: &mut [f32], base: Base, ahead: Ahead) {
         let target = Target::new(out, [left.rows, self.lanes], QUERIES, base);
-        multiply_packed(self.isa, &left, columns, Layout::Rows(QUERIES), target);
+        multiply_packed(self.isa, &left, columns, Layout::Rows(QUERIES), target, ahead);
     }
 
     /// Sets the scores [keys, QUERIES] of the keys that a query does not see to minus infinity.

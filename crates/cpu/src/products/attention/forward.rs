@@ -1,3 +1,4 @@
+use std::mem::take;
 use std::ops::Range;
 
 use shardline_core::ops::products::Attention;
@@ -5,6 +6,7 @@ use shardline_core::{Result, Tensor};
 
 use super::block::{Block, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, carve, documents};
 use crate::buffer::Output;
+use crate::products::ahead::Ahead;
 use crate::products::tile::Base;
 use crate::simd::{Math, Vector, dispatch};
 use crate::{Cpu, Isa};
@@ -38,15 +40,21 @@ unsafe fn attend(isa: Isa, attention: &Attention, block: &Block, memory: &mut [f
     block.gather(attention.q, attention.scale, rows, queries);
     // A finite start keeps a query that sees no key of its first tile from subtracting infinity from infinity.
     let mut softmax = Softmax { greatest: [f32::MIN; QUERIES], sums: [0.0; QUERIES], corrections: [0.0; QUERIES] };
-    let mut base = Base::Zero;
+    let (mut base, mut written) = (Base::Zero, Ahead::of(block.region(out)));
     for keys in block.key_tiles() {
-        block.multiply(block.key_rows(attention.k, &keys, converted), queries, scores, Base::Zero);
+        block.multiply(block.key_rows(attention.k, &keys, converted), queries, scores, Base::Zero, take(&mut written));
         let factors = block.keep_factors(&keys, dropout);
         dispatch!(isa, V => softmax.take::<V>(block, &keys, scores, factors));
         if let Base::Target = base {
             block.scale_columns(mixed, &softmax.corrections);
         }
-        block.multiply(block.key_rows(attention.v, &keys, converted).transpose(), scores, mixed, base);
+        block.multiply(
+            block.key_rows(attention.v, &keys, converted).transpose(),
+            scores,
+            mixed,
+            base,
+            Ahead::default(),
+        );
         base = Base::Target;
     }
     // SAFETY: the caller's promise.
@@ -55,9 +63,10 @@ unsafe fn attend(isa: Isa, attention: &Attention, block: &Block, memory: &mut [f
     dispatch!(isa, V => for lane in (0..block.lanes).step_by(V::LANES) {
         (V::load(&greatest[lane..]) + V::load(&sums[lane..]).log()).store(&mut sums[lane..]);
     });
+    let log_sums = Output::of(log_sums);
     for (&row, log_sum) in block.rows().iter().zip(sums) {
         // SAFETY: the caller's promise.
-        unsafe { Output::of(log_sums).slice(row..row + 1)[0] = log_sum };
+        unsafe { log_sums.slice(row..row + 1)[0] = log_sum };
     }
 }
 
