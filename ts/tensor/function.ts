@@ -49,7 +49,8 @@ export function withGradient<const O extends Outputs, S extends Saved = Record<n
   definition: FunctionDefinition<O, S>,
 ): O {
   const { name, inputs } = definition;
-  const needs = inputs.map((input) => isRecording() && input?.needsGradient === true);
+  const needs: boolean[] = [];
+  for (let i = 0; i < inputs.length; i++) needs.push(isRecording() && inputs[i]?.needsGradient === true);
   return scope(() => {
     const { output, saved = {} } = noGrad(() => definition.forward(needs));
     const single = output instanceof Tensor;
@@ -58,7 +59,7 @@ export function withGradient<const O extends Outputs, S extends Saved = Record<n
       throw new ShardlineError('argument', `the forward rule of ${name} must return ${expected}`);
     }
     // Fresh views, since `forward` may return an input, or a tensor that is used elsewhere.
-    const results = (single ? [output] : (output as readonly Tensor[])).map((result) => result.detach());
+    const results = single ? [output.detach()] : (output as readonly Tensor[]).map((result) => result.detach());
     if (needs.includes(true)) {
       const rule: NodeOptions['rule'] = ({ grads, saved, target }) => {
         const grad = (single ? grads[0] : grads) as GradientOf<O>;
@@ -69,23 +70,28 @@ export function withGradient<const O extends Outputs, S extends Saved = Record<n
           `the backward rule of ${name} must return an array, with a gradient per input`,
         );
       };
-      record({ name, inputs: inputs.map(inputOf), outputs: results, rule }, results, saved);
+      record({ name, inputs: inputs.map(inputOf), outputs: results, rule, onRelease: undefined }, results, saved);
     }
     return (single ? results[0] : results) as O;
   });
 }
 
+const isDifferentiable = (result: Tensor): boolean => isFloat(result.dtype);
+
 function record(options: NodeOptions, results: readonly Tensor[], saved: Saved): void {
-  const differentiable = results.filter((result) => isFloat(result.dtype));
-  if (differentiable.length === 0) return;
+  if (!results.some(isDifferentiable)) return;
   const region = activeRegion();
   if (region?.replaying) {
     region.refill(options.name, saved);
-    for (const result of differentiable) result.track(REPLAYED);
+    for (const result of results.filter(isDifferentiable)) result.track(REPLAYED);
     return;
   }
-  const node = new Node({ ...options, onRelease: region?.retain() });
-  for (const [i, result] of results.entries()) if (isFloat(result.dtype)) result.track(node.outputs[i]);
+  options.onRelease = region?.retain();
+  const node = new Node(options);
+  for (let i = 0; i < results.length; i++) {
+    const result = results[i] as Tensor;
+    if (isDifferentiable(result)) result.track(node.outputs[i]);
+  }
   if (region) region.adopt(node, saved);
   else node.save(saved);
 }

@@ -64,6 +64,8 @@ export interface Recomputation {
   replay(): void;
 }
 
+const NOTHING: Saved = {};
+
 let nodesMade = 0;
 
 /** The sequence number that the next node will get. */
@@ -78,20 +80,27 @@ export class Node {
   readonly outputs: readonly Output[];
   /** The nodes that this one holds references to. */
   readonly earlier: readonly Node[];
-  saved: Saved = {};
-  #recipes: [name: string, recipe: Recipe][] = [];
+  saved = NOTHING;
+  #recipes: { name: string; recipe: Recipe }[] = [];
   recomputation: Recomputation | undefined;
   /** Whether a backward pass has been through here, and so has freed what was saved. */
   spent = false;
   #references = 0;
 
   constructor(readonly definition: NodeOptions) {
-    const { inputs, outputs, brings = [] } = definition;
-    this.outputs = outputs.map(({ shape, dtype, device }) => ({ node: this, shape, dtype, device }));
-    const earlier = brings.slice();
-    for (const input of inputs) if (input?.edge.node) earlier.push(input.edge.node);
+    const { inputs, brings } = definition;
+    const outputs: Output[] = [];
+    for (let i = 0; i < definition.outputs.length; i++) {
+      const { shape, dtype, device } = definition.outputs[i] as TensorSpec;
+      outputs.push({ node: this, shape, dtype, device });
+    }
+    const earlier = brings ? brings.map((node) => node.retain()) : [];
+    for (let i = 0; i < inputs.length; i++) {
+      const node = inputs[i]?.edge.node;
+      if (node) earlier.push(node.retain());
+    }
+    this.outputs = outputs;
     this.earlier = earlier;
-    for (const node of this.earlier) node.retain();
   }
 
   get name(): string {
@@ -102,7 +111,7 @@ export class Node {
     const saved = { ...tensors };
     for (const name in saved) {
       const recipe = saved[name]?.recipe;
-      if (recipe) this.#recipes.push([name, recipe.retain()]);
+      if (recipe) this.#recipes.push({ name, recipe: recipe.retain() });
       saved[name] = recipe ? undefined : saved[name]?.detach().keep();
     }
     this.saved = saved;
@@ -111,13 +120,15 @@ export class Node {
   /** What was saved, with the tensors that have to be computed again. */
   restore(): Saved {
     if (this.#recipes.length === 0) return this.saved;
-    return { ...this.saved, ...Object.fromEntries(this.#recipes.map(([name, { result }]) => [name, result])) };
+    const restored = { ...this.saved };
+    for (const { name, recipe } of this.#recipes) restored[name] = recipe.result;
+    return restored;
   }
 
   spend(): void {
     for (const name in this.saved) this.saved[name]?.dispose();
-    for (const [, recipe] of this.#recipes.splice(0)) recipe.release();
-    this.saved = {};
+    while (this.#recipes.length > 0) this.#recipes.shift()?.recipe.release();
+    this.saved = NOTHING;
     this.spent = true;
   }
 
@@ -128,6 +139,10 @@ export class Node {
 
   /** A loop, because a graph can be far deeper than the call stack. */
   release(): void {
+    if (this.#references > 1) {
+      this.#references -= 1;
+      return;
+    }
     const pending: Node[] = [this];
     for (let node = pending.pop(); node; node = pending.pop()) {
       node.#references -= 1;

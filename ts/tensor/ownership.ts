@@ -6,11 +6,15 @@ import { ShardlineError } from '../native/index.js';
  * native memory belongs to the innermost open scope, and is freed when that scope ends.
  */
 
-const openScopes: Set<Owned>[] = [];
+/** What a scope owns, oldest first, with holes where something has left. Every op opens one, and a set costs more. */
+type Members = (Owned | undefined)[];
+
+let innermost: Members | undefined;
 
 /** Something that holds native memory. It is freed by its scope, by `dispose()` or by `using`. */
 export abstract class Owned implements Disposable {
-  #owner = openScopes.at(-1)?.add(this);
+  #owner = innermost;
+  #place = innermost ? innermost.push(this) - 1 : 0;
   #disposed = false;
 
   /** Whether this has been freed. */
@@ -20,7 +24,10 @@ export abstract class Owned implements Disposable {
 
   /** Takes this out of its scope. The caller must dispose of it. */
   keep(): this {
-    this.#owner?.delete(this);
+    const owner = this.#owner;
+    if (!owner) return this;
+    owner[this.#place] = undefined;
+    while (owner.length > 0 && owner[owner.length - 1] === undefined) owner.pop();
     this.#owner = undefined;
     return this;
   }
@@ -38,8 +45,10 @@ export abstract class Owned implements Disposable {
   }
 
   /** @internal Moves this from the scope that is ending to the one around it. */
-  escape(ending: Set<Owned>): void {
-    if (this.#owner === ending) this.keep().#owner = openScopes.at(-1)?.add(this);
+  escape(ending: Members): void {
+    if (this.#owner !== ending) return;
+    this.keep().#owner = innermost;
+    if (innermost) this.#place = innermost.push(this) - 1;
   }
 
   /** @internal */
@@ -59,14 +68,14 @@ function ownedIn(value: unknown, found: Owned[] = [], seen = new Set<object>()):
   return found;
 }
 
-/** Frees everything, newest first, and returns the errors that doing so raised. */
-function close(ending: Set<Owned>): unknown[] {
-  const errors: unknown[] = [];
-  for (const owned of [...ending].reverse()) {
+/** Frees everything, newest first, and returns the errors that doing so raised, if any. */
+function close(ending: Members): unknown[] | undefined {
+  let errors: unknown[] | undefined;
+  for (let place = ending.length - 1; place >= 0; place--) {
     try {
-      owned.dispose();
+      ending[place]?.dispose();
     } catch (error) {
-      errors.push(error);
+      errors = [...(errors ?? []), error];
     }
   }
   return errors;
@@ -85,20 +94,22 @@ export function refusePromise(result: unknown, what: string): void {
  * and what the backward pass needs lives as long as the result that depends on it.
  */
 export function scope<T>(body: () => T): T {
-  const owned = new Set<Owned>();
-  openScopes.push(owned);
+  const outer = innermost;
+  const owned: Members = [];
+  innermost = owned;
   let result: T;
   try {
     result = body();
     refusePromise(result, 'scope');
   } catch (error) {
-    openScopes.pop();
+    innermost = outer;
     close(owned);
     throw error;
   }
-  openScopes.pop();
-  if (owned.size > 0) for (const returned of ownedIn(result)) returned.escape(owned);
+  innermost = outer;
+  if (result instanceof Owned) result.escape(owned);
+  else if (owned.length > 0 && typeof result === 'object') for (const part of ownedIn(result)) part.escape(owned);
   const errors = close(owned);
-  if (errors.length > 0) throw errors[0];
+  if (errors) throw errors[0];
   return result;
 }

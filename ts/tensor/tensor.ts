@@ -17,9 +17,26 @@ export interface TensorSpec {
   readonly device: Device;
 }
 
-export const sizeOf = (shape: Shape): number => shape.reduce((product, size) => product * size, 1);
+/*
+ * Note: the code that every op runs uses plain loops
+ * A kernel leaves the caches cold, and a step calls most functions too seldom for V8 to optimize them. Each callback,
+ * iterator and destructured array then costs several misses, which add up to a percent of a step.
+ */
+
+export function sizeOf(shape: Shape): number {
+  let product = 1;
+  for (let dim = 0; dim < shape.length; dim++) product *= shape[dim] as number;
+  return product;
+}
+
+export function sameShape(a: Shape, b: Shape): boolean {
+  if (a === b) return true;
+  if (a.length !== b.length) return false;
+  for (let dim = 0; dim < a.length; dim++) if (a[dim] !== b[dim]) return false;
+  return true;
+}
+
 export const formatShape = (shape: Shape): string => `[${shape.join(', ')}]`;
-export const sameShape = (a: Shape, b: Shape): boolean => a.length === b.length && a.every((size, i) => size === b[i]);
 export const isFloat = (dtype: DType): boolean => dtype !== 'i32' && dtype !== 'i64' && dtype !== 'bool';
 
 /** Half types have no typed array, so they cross to and from the host as f32. */
@@ -64,9 +81,10 @@ const description = new Float64Array(12);
 
 function hold(handle: Handle): Held {
   native.describe(handle, description);
-  const shape = new Array<number>(description[3] as number);
-  for (let dim = 0; dim < shape.length; dim++) shape[dim] = description[4 + dim] as number;
-  const [dtype, device] = [DTYPES[description[1] as number] as DType, description[2] ? 'cuda' : 'cpu'] as const;
+  const shape: number[] = [];
+  for (let dim = 0; dim < (description[3] as number); dim++) shape.push(description[4 + dim] as number);
+  const dtype = DTYPES[description[1] as number] as DType;
+  const device = description[2] ? 'cuda' : 'cpu';
   return { handle, shape, dtype, device, storage: description[0] as number, users: 0 };
 }
 
@@ -157,7 +175,7 @@ export class Tensor extends Owned {
   view(start: number, shape: Shape): Tensor {
     const { handle, dtype, device, storage } = this;
     if (start === 0 && sameShape(shape, this.shape)) return new Tensor(this.#held);
-    const copy = [...shape];
+    const copy = shape.slice();
     return new Tensor({ handle: native.view(handle, start, copy), shape: copy, dtype, device, storage, users: 0 });
   }
 
@@ -168,6 +186,7 @@ export class Tensor extends Owned {
 
   /** The same memory with another shape. One size may be -1, to be worked out from the rest. */
   reshape(shape: Shape): Tensor {
+    if (sameShape(shape, this.shape)) return this.detach().track(this.#edge);
     const rest = sizeOf(shape.filter((size) => size !== -1));
     const resolved = shape.map((size) => (size === -1 ? this.size / rest : size));
     const valid = resolved.every((size) => Number.isInteger(size) && size >= 0);
@@ -207,6 +226,6 @@ export class Tensor extends Owned {
   protected override release(): void {
     if (--this.#held.users === 0) native.free(this.#held.handle);
     this.recipe?.release();
-    this.track(undefined);
+    if (this.#edge) this.track(undefined);
   }
 }

@@ -17,7 +17,7 @@ export interface LayerProducts {
   weightGradient(x: Tensor, dy: Tensor, target?: GradientTarget): Tensor;
 }
 
-export function denseProducts(outIn = true): LayerProducts {
+function productsFor(outIn: boolean): LayerProducts {
   return {
     forward: (x, weight, target) => multiply([asMatrix(x), false], [weight, outIn], target),
     inputGradient: (dy, weight, target) => multiply([asMatrix(dy), false], [weight, !outIn], target),
@@ -25,6 +25,10 @@ export function denseProducts(outIn = true): LayerProducts {
       multiply([asMatrix(outIn ? dy : x), true], [asMatrix(outIn ? x : dy), false], target),
   };
 }
+
+const [OUT_IN, IN_OUT] = [productsFor(true), productsFor(false)];
+
+export const denseProducts = (outIn = true): LayerProducts => (outIn ? OUT_IN : IN_OUT);
 
 /** `x [..., in]` times a weight, plus `bias [out]`: `[..., out]`. */
 export function linear(
@@ -40,9 +44,9 @@ export function linear(
   return withGradient({
     name: 'linear',
     inputs: [x, weight, bias],
-    forward: ([needsX, needsWeight]) => ({
+    forward: (needs) => ({
       output: new Tensor(native.linear(x.handle, weight.handle, outIn, bias?.handle)),
-      saved: { x: needsWeight ? x : undefined, weight: needsX ? weight : undefined },
+      saved: { x: needs[1] ? x : undefined, weight: needs[0] ? weight : undefined },
     }),
     backward: ({ grad, saved: { x, weight } }) => [
       (target) => weight && denseProducts(outIn).inputGradient(grad, weight, target),

@@ -13,18 +13,18 @@ export function deliver(
 ): Tensor {
   // Products do not mix f64 with the other types, so the engine converts in that case.
   const usable = (target?.dtype === 'f64') === (input.dtype === 'f64') ? target : undefined;
-  const { dtype = input.dtype, existing } = usable ?? {};
-  const fresh = product({ dtype, addTo: existing?.handle });
+  const existing = usable?.existing;
+  const fresh = product({ dtype: usable?.dtype ?? input.dtype, addTo: existing?.handle });
   return existing ?? new Tensor(fresh as Handle);
 }
 
-export function multiply([a, transposeA]: Factor, [b, transposeB]: Factor, target?: GradientTarget): Tensor {
-  return deliver(a, target, (destination) => native.matmul(a.handle, transposeA, b.handle, transposeB, destination));
+export function multiply(a: Factor, b: Factor, target?: GradientTarget): Tensor {
+  return deliver(a[0], target, (destination) => native.matmul(a[0].handle, a[1], b[0].handle, b[1], destination));
 }
 
-/** A matrix whose columns are the last `trailing` dimensions. */
+/** A matrix whose columns are the last `trailing` dimensions. It may be `x` itself. */
 export function asMatrix(x: Tensor, trailing = 1): Tensor {
-  if (trailing === 1 && x.shape.length === 2) return x.detach();
+  if (trailing === 1 && x.shape.length === 2) return x;
   return x.view(0, [sizeOf(x.shape.slice(0, -trailing)), sizeOf(x.shape.slice(-trailing))]);
 }
 
