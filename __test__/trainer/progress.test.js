@@ -52,12 +52,12 @@ test('warnings and evaluations print above the display, which shows the latest f
   const { report } = watch(t);
   report(evaluation(0, { loss: 3, best: true }));
   report(step(9));
-  report({ type: 'warning', message: 'row \x1b[2J' });
+  report({ type: 'warning', message: 'row \x1b[2J\x9b2J\x7f' });
   t.regex(report({ type: 'evaluating', done: 1, examples: 2 }).at(-1), /^evaluating +━{15}─{15} +50% +1\/2 examples$/);
   report(evaluation(10));
   t.deepEqual(report(step(20, { expertLoad: [[3, 1]] })), [
     'after step 0: held-out loss 3.0000  accuracy 40.0%  perplexity 7.389  best',
-    'warning: row \\u001b[2J',
+    'warning: row \\u001b[2J\\u{9b}2J\\u{7f}',
     'after step 10: held-out loss 2.0000  accuracy 40.0%  perplexity 7.389',
     // Twenty steps of two seconds, and two evaluations of ten.
     'step 20/40  ━━━━━━━━━━━━━━━───────────────   50%  1m00s left',

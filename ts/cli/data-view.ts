@@ -4,7 +4,7 @@ import { placeText } from '../data/problems.js';
 import type { Finding } from '../data/report.js';
 import type { Tokenizer } from '../models/tokenizer.js';
 import { counted } from '../trainer/session.js';
-import { printable } from './progress.js';
+import { escaped, printable } from './printable.js';
 
 export interface Lengths {
   readonly min: number;
@@ -49,13 +49,6 @@ export function sampleOf(number: number, { tokens, labels }: Example, tokenizer:
   const texts = stream && Array.from(tokens, (id, at) => stream.push(id) + (at === last ? stream.flush() : ''));
   return { example: number, tokens: [...tokens], labels: [...labels], texts: texts ?? null };
 }
-
-/** Shows what would drive a terminal, reorder a line or not be seen. The joiner within emoji and scripts stays. */
-const escaped = (text: string): string =>
-  text.replace(/(?![\u200C\u200D])[\\\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu, (character) => {
-    const short = JSON.stringify(character).slice(1, -1);
-    return short === character ? `\\u{${character.codePointAt(0)?.toString(16)}}` : short;
-  });
 
 export interface Style {
   readonly colour: boolean;

@@ -5,7 +5,7 @@ import { choosePlacement, problemWith } from '../trainer/placement.js';
 import { hostMemory } from '../trainer/plan/machine.js';
 import { formatBytes } from '../trainer/reporters/figures.js';
 import { counted } from '../trainer/session.js';
-import { printable } from './progress.js';
+import { printable } from './printable.js';
 
 const EXAMPLES = `
 Training on the CPUs of one host needs none of the libraries. Whatever is missing, the exit status is 0.

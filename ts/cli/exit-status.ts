@@ -7,7 +7,7 @@ import { joinedWorld } from '../distributed/world.js';
 import { native, ShardlineError } from '../native/index.js';
 import { isUsersMistake } from '../trainer/options.js';
 import { Interrupted } from '../trainer/signals.js';
-import { printable } from './progress.js';
+import { printable } from './printable.js';
 
 const BAD_INPUT = 2;
 /** A cluster's launcher ends all ranks at the first exit, so the others leave the one that reports time to do so. */

@@ -3,7 +3,8 @@ import { Command } from 'commander';
 import type { GenerateTextOptions } from '../trainer/job-options.js';
 import { GENERATE_SCHEMA, generateText } from '../trainer/sample.js';
 import { addFlags, givenOptions } from './flags.js';
-import { Progress, printable } from './progress.js';
+import { printable } from './printable.js';
+import { Progress } from './progress.js';
 
 const EXAMPLES = `
 --prompt - reads the prompt from standard input, without its last line ending.

@@ -1,7 +1,7 @@
 import { Command } from 'commander';
 import { type CheckpointSummary, inspectCheckpoint } from '../trainer/inspect.js';
 import { counted } from '../trainer/session.js';
-import { printable } from './progress.js';
+import { printable } from './printable.js';
 
 const EXAMPLE = `
 Examples:

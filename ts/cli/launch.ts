@@ -5,7 +5,7 @@ import { clusterSeat } from '../distributed/seat.js';
 import { described, wholeFrom } from '../trainer/option-types.js';
 import { badOption, MAX_RESTARTS, parseOptions } from '../trainer/options.js';
 import { addFlags, givenOptions } from './flags.js';
-import { printable } from './progress.js';
+import { printable } from './printable.js';
 
 const SCHEMA = z.strictObject({ ranks: described(wholeFrom(1), 'N', 'processes to start'), maxRestarts: MAX_RESTARTS });
 

@@ -3,16 +3,13 @@ import { balanceOf } from '../trainer/reporters/expert-balance.js';
 import { formatBytes, formatDuration, formatLoss, formatNumber, formatShare } from '../trainer/reporters/figures.js';
 import { Pace } from '../trainer/reporters/pace.js';
 import { LiveLines, type Output, wrapped } from './live-lines.js';
+import { printable } from './printable.js';
 
 const BAR_WIDTH = { least: 10, most: 30 };
 const MOST_FIGURE_LINES = 5;
 const REDRAW_MILLISECONDS = 100;
 const LOG_MILLISECONDS = { step: 1000, task: 5000 };
 const COLOURS = { green: 32, yellow: 33, grey: 90 };
-
-/** Messages quote users' files, whose control characters must not drive the terminal. */
-export const printable = (text: string): string =>
-  text.replace(/[^\P{Cc}\n\t]/gu, (character) => JSON.stringify(character).slice(1, -1));
 
 /** Something under way: a name, a bar and details. */
 interface Task {
