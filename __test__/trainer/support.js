@@ -6,7 +6,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { fileURLToPath } from 'node:url';
 import { loadDecoder, saveDecoder } from '../../dist/index.js';
 import { defaultDevice } from '../../dist/tensor/device.js';
-import { flagOf } from '../../dist/trainer/options.js';
+import { flagOf } from '../../dist/trainer/parse-options.js';
 import { scratchFolder } from '../io/scratch.js';
 import { floatsOf, storedTensors } from '../models/support.js';
 import { startProcess } from '../support/launchers.js';

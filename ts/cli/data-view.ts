@@ -3,7 +3,7 @@ import { type DataReport, type Example, type Examples, MASKED } from '../data/in
 import { placeText } from '../data/problems.js';
 import type { Finding } from '../data/report.js';
 import type { Tokenizer } from '../models/tokenizer.js';
-import { counted } from '../trainer/session.js';
+import { counted } from '../trainer/reporters/figures.js';
 import { escaped, printable } from './printable.js';
 
 export interface Lengths {

@@ -3,8 +3,7 @@ import { Command } from 'commander';
 import { messageOf, native } from '../native/index.js';
 import { choosePlacement, problemWith } from '../trainer/placement.js';
 import { hostMemory } from '../trainer/plan/machine.js';
-import { formatBytes } from '../trainer/reporters/figures.js';
-import { counted } from '../trainer/session.js';
+import { counted, formatBytes } from '../trainer/reporters/figures.js';
 import { printable } from './printable.js';
 
 const EXAMPLES = `

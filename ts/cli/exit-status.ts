@@ -5,7 +5,7 @@ import type { Group } from '../distributed/group.js';
 import { clusterSeat } from '../distributed/seat.js';
 import { joinedWorld } from '../distributed/world.js';
 import { native, ShardlineError } from '../native/index.js';
-import { isUsersMistake } from '../trainer/options.js';
+import { isUsersMistake } from '../trainer/parse-options.js';
 import { Interrupted } from '../trainer/signals.js';
 import { printable } from './printable.js';
 

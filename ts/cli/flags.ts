@@ -6,14 +6,8 @@ import { isRecord, readText } from '../records/files.js';
 import { ADAPTER_OPTIONS, LORA_OPTIONS } from '../trainer/adapters.js';
 import { DATA_OPTIONS } from '../trainer/data-options.js';
 import { flagHelp } from '../trainer/option-types.js';
-import {
-  badOption,
-  flagOf,
-  LAYOUT_OPTIONS,
-  MODEL_OPTIONS,
-  TRAIN_SCHEMA,
-  TRAINING_OPTIONS,
-} from '../trainer/options.js';
+import { LAYOUT_OPTIONS, MODEL_OPTIONS, TRAIN_SCHEMA, TRAINING_OPTIONS } from '../trainer/options.js';
+import { badOption, flagOf } from '../trainer/parse-options.js';
 import { adviceFor } from './usage-errors.js';
 
 const among = (options: object) => (name: string) => name in options;

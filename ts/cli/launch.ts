@@ -3,7 +3,8 @@ import { z } from 'zod';
 import { launch } from '../distributed/launch.js';
 import { clusterSeat } from '../distributed/seat.js';
 import { described, wholeFrom } from '../trainer/option-types.js';
-import { badOption, MAX_RESTARTS, parseOptions } from '../trainer/options.js';
+import { MAX_RESTARTS } from '../trainer/options.js';
+import { badOption, parseOptions } from '../trainer/parse-options.js';
 import { addFlags, givenOptions } from './flags.js';
 import { printable } from './printable.js';
 

@@ -3,8 +3,7 @@ import { ALTERNATIVES } from '../trainer/options.js';
 import { PLAN_SCHEMA, type Plan, type PlanOptions, plan } from '../trainer/plan/index.js';
 import type { Term } from '../trainer/plan/ledger.js';
 import { describeRemedy } from '../trainer/plan/remedies.js';
-import { formatBytes } from '../trainer/reporters/figures.js';
-import { counted } from '../trainer/session.js';
+import { counted, formatBytes } from '../trainer/reporters/figures.js';
 import { addFlags, givenOptions } from './flags.js';
 import { Progress } from './progress.js';
 

@@ -10,7 +10,8 @@ import type { Group } from '../distributed/group.js';
 import { clusterSeat } from '../distributed/seat.js';
 import { isFolder, withIoErrors } from '../records/files.js';
 import type { Identity } from './checkpoint-state.js';
-import { badOption, type EvalSettings, flagOf } from './options.js';
+import type { EvalSettings } from './options.js';
+import { badOption, flagOf } from './parse-options.js';
 
 /** Paths may differ between hosts, as what they hold is compared. The others have no bearing on peers. */
 const OWN_OPTIONS = ['model', 'data', 'evalData', 'adapter', 'chatTemplate', 'out', 'threads', 'ranks', 'timeout'];

@@ -15,8 +15,9 @@ import { isFile, isFolder } from '../records/files.js';
 import { templateSourceOf } from './chat-settings.js';
 import type { Identity } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
-import { badOption, type EvalSettings } from './options.js';
-import { counted } from './session.js';
+import type { EvalSettings } from './options.js';
+import { badOption } from './parse-options.js';
+import { counted } from './reporters/figures.js';
 
 const DATA_FLAGS = ['data', 'columns', 'asChat', 'chatTemplate', 'trainOn', 'maxLength', 'skipBadRows'] as const;
 

@@ -10,14 +10,16 @@ import { buffersOf } from '../records/buffers.js';
 import { checkFrozenBase, pairParameters } from '../records/compare.js';
 import { isFile, isFolder, withIoErrors } from '../records/files.js';
 import { StoredRecord } from '../records/stored-record.js';
-import { ADAPTER_OPTIONS, applyAdapterSettings, exportsMasters, saveResult, usesAdapter } from './adapters.js';
+import { ADAPTER_OPTIONS, applyAdapterSettings, usesAdapter } from './adapters.js';
 import { CHECKPOINTS_FOLDER, CheckpointFolder, findCheckpoint } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
 import { adapterIdentity, modelDifference, modelIdentity } from './identity.js';
 import type { ExportOptions } from './job-options.js';
 import { described, text, toggle } from './option-types.js';
-import { badOption, EXPORT_DTYPE, parseOptions, TRAIN_SCHEMA, type TrainSettings } from './options.js';
+import { EXPORT_DTYPE, TRAIN_SCHEMA, type TrainSettings } from './options.js';
+import { badOption, parseOptions } from './parse-options.js';
+import { exportsMasters, saveResult } from './save-result.js';
 
 export const EXPORT_SCHEMA = z.strictObject({
   out: described(text, 'DIR', 'the folder to write'),

@@ -8,8 +8,10 @@ import type { Identity } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
 import { dataIdentity, readExamples } from './examples.js';
 import { inputsIdentity } from './identity.js';
-import { badOption, type TrainSettings } from './options.js';
-import { counted, type RankTask } from './session.js';
+import type { TrainSettings } from './options.js';
+import { badOption } from './parse-options.js';
+import { counted } from './reporters/figures.js';
+import type { RankTask } from './session.js';
 import { splitExamples } from './split.js';
 
 export interface HeldOut {

@@ -13,8 +13,9 @@ import { bytesOf, isFloat, sizeOf } from '../tensor/tensor.js';
 import type { Identity } from './checkpoint-state.js';
 import { dataIdentity } from './examples.js';
 import { algorithmOf, peakRate } from './optimization.js';
-import { batchSizeOf, type EvalSettings, flagOf, TRAINING_OPTIONS, type TrainSettings } from './options.js';
-import { counted } from './session.js';
+import { batchSizeOf, type EvalSettings, TRAINING_OPTIONS, type TrainSettings } from './options.js';
+import { flagOf } from './parse-options.js';
+import { counted } from './reporters/figures.js';
 
 const SAMPLED_ELEMENTS = 256;
 /** These decide which tensors a checkpoint holds. */

@@ -10,7 +10,8 @@ import { checkSameOptions } from './agreement.js';
 import type { Evaluation } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
 import type { EvalOptions, TrainOptions } from './job-options.js';
-import { badOption, evalSettings, isUsersMistake, trainSettings } from './options.js';
+import { evalSettings, trainSettings } from './options.js';
+import { badOption, isUsersMistake } from './parse-options.js';
 import { unusedGpuWarning } from './placement.js';
 import {
   type Job,

@@ -1,9 +1,8 @@
+// The options of `train` and `eval`, and the checks of those that depend on each other.
 import { z } from 'zod';
-import { type ErrorCode, ShardlineError } from '../native/index.js';
 import { ADAPTER_OPTIONS, checkAdapterFlags, LORA_OPTIONS } from './adapters.js';
 import { DATA_OPTIONS } from './data-options.js';
 import type { EvalOptions, TrainOptions } from './job-options.js';
-import { nearest, snakeCase } from './nearest-name.js';
 import {
   amount,
   belowOne,
@@ -18,7 +17,7 @@ import {
   toggle,
   wholeFrom,
 } from './option-types.js';
-import { adviceOn } from './other-names.js';
+import { badOption, flagOf, parseOptions } from './parse-options.js';
 import { choosePlacement, type Placement } from './placement.js';
 
 export const MODEL_OPTIONS = {
@@ -149,30 +148,6 @@ const DEFAULT_BATCH_SIZE = 8;
 export const batchSizeOf = ({ batchSize, batchTokens }: TrainSettings): number | undefined =>
   batchSize ?? (batchTokens === undefined ? DEFAULT_BATCH_SIZE : undefined);
 
-export const flagOf = (name: string): string => `--${name.replace(/[A-Z]/g, (letter) => `-${letter.toLowerCase()}`)}`;
-export const badOption = (message: string): ShardlineError => new ShardlineError('input', message);
-
-const USERS_MISTAKES: readonly ErrorCode[] = ['input', 'argument', 'format', 'unsupported', 'hub', 'index'];
-export const isUsersMistake = ({ code }: ShardlineError): boolean => USERS_MISTAKES.includes(code);
-
-/** Checks options and fills in the defaults. The error names the first option that is wrong. */
-export function parseOptions<S extends z.ZodObject>(schema: S, options: unknown): z.output<S> {
-  const result = schema.safeParse(options);
-  if (result.success) return result.data;
-  const { issues } = result.error;
-  const [unknown] = issues.flatMap((issue) => (issue.code === 'unrecognized_keys' ? issue.keys : []));
-  if (unknown !== undefined) {
-    const flags = Object.keys(schema.shape).map(flagOf);
-    const advice = adviceOn(snakeCase(unknown), flags) ?? `the nearest is ${nearest(unknown, flags)}`;
-    throw badOption(`there is no option \`${unknown}\`; ${advice}`);
-  }
-  const name = issues[0]?.path[0];
-  if (typeof name !== 'string') throw badOption('the options must be an object');
-  const given = (options as Record<string, unknown>)[name];
-  if (given === undefined) throw badOption(`${flagOf(name)} is required`);
-  throw badOption(`${flagOf(name)} is ${JSON.stringify(given)}, but takes ${issues[0]?.message}`);
-}
-
 export function evalSettings(options: EvalOptions): EvalSettings {
   const settings = parseOptions(EVAL_SCHEMA, options);
   return { ...settings, ...choosePlacement(settings) };
@@ -198,7 +173,7 @@ export function trainSettings(
   precisionOfRun: (out: string) => Placement['precision'] | undefined,
 ): TrainSettings {
   const settings = parseOptions(TRAIN_SCHEMA, options);
-  checkAdapterFlags(settings, flagOf);
+  checkAdapterFlags(settings);
   for (const [a, b] of ALTERNATIVES) {
     if (settings[a] !== undefined && settings[b] !== undefined)
       throw badOption(`give ${flagOf(a)} or ${flagOf(b)}, not both`);

@@ -8,17 +8,18 @@ import type { ShardedDecoder } from '../parallel/sharded-decoder.js';
 import { restore } from '../records/restore.js';
 import { StoredRecord } from '../records/stored-record.js';
 import { processorOf } from '../tensor/device.js';
-import { resultName } from './adapters.js';
 import { CHECKPOINTS_FOLDER, CheckpointFolder } from './checkpoint-folder.js';
 import { type CheckpointState, checkpointState, type Identity } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
 import { differences, shown } from './identity.js';
 import { makeOptimizer } from './optimization.js';
-import { badOption, flagOf, type TrainSettings } from './options.js';
+import type { TrainSettings } from './options.js';
+import { badOption, flagOf } from './parse-options.js';
 import type { Placement } from './placement.js';
+import { counted } from './reporters/figures.js';
 import type { RunFolder } from './run-folder.js';
 import { optionsOfRun } from './run-result.js';
-import { counted } from './session.js';
+import { resultName } from './save-result.js';
 
 /** The run that the user has asked for now. */
 export interface Request {

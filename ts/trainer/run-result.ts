@@ -3,12 +3,12 @@ import { closeSync, existsSync, fstatSync, openSync, readSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
 import { isFile, withIoErrors } from '../records/files.js';
-import { resultName } from './adapters.js';
 import { BEST_FOLDER, stampedAmong } from './best-folder.js';
 import { RUN_FILE } from './checkpoint-folder.js';
 import type { EvalMetrics, StepMetrics } from './events.js';
 import type { TrainSettings } from './options.js';
 import { readIfValid } from './read-if-valid.js';
+import { resultName } from './save-result.js';
 
 export const METRICS_FILE = 'metrics.jsonl';
 export const EVAL_FILE = 'eval.jsonl';

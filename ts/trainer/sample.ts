@@ -20,9 +20,10 @@ import { DATA_OPTIONS } from './data-options.js';
 import type { Reporter } from './events.js';
 import type { GenerateTextOptions } from './job-options.js';
 import { amount, described, fraction, positive, text, toggle, wholeFrom } from './option-types.js';
-import { badOption, LAYOUT_OPTIONS, MODEL_OPTIONS, parseOptions } from './options.js';
+import { LAYOUT_OPTIONS, MODEL_OPTIONS } from './options.js';
+import { badOption, parseOptions } from './parse-options.js';
 import { choosePlacement } from './placement.js';
-import { counted } from './session.js';
+import { counted } from './reporters/figures.js';
 
 const texts = z.union([text, z.array(text).readonly()], { error: 'texts that are not empty' });
 const share = fraction.refine((value) => value > 0, { error: 'a number above 0 and at most 1' });

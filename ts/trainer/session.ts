@@ -7,7 +7,9 @@ import { native } from '../native/index.js';
 import { setTf32, setThreads } from '../tensor/index.js';
 import { applyAdapterSettings } from './adapters.js';
 import type { Reporter } from './events.js';
-import { badOption, type EvalSettings } from './options.js';
+import type { EvalSettings } from './options.js';
+import { badOption } from './parse-options.js';
+import { counted } from './reporters/figures.js';
 
 /** What a rank is given to work with. */
 export interface RankTask<Settings> {
@@ -17,9 +19,6 @@ export interface RankTask<Settings> {
   readonly group: Group;
   readonly report: Reporter;
 }
-
-export const counted = (count: number, noun: string, plural = `${noun}s`): string =>
-  `${count.toLocaleString('en-US')} ${count === 1 ? noun : plural}`;
 
 export function checkRanks({ ranks, expertParallel, replicas, reproducible }: EvalSettings, running: number): void {
   if (ranks !== undefined && ranks !== running) {

@@ -1,6 +1,6 @@
 // Finds flags with which a run would fit.
 import { usesAdapter } from '../adapters.js';
-import { flagOf } from '../options.js';
+import { flagOf } from '../parse-options.js';
 import { mostExperts, type Planner, type Run, replicasOf } from './planner.js';
 
 const SHORTEST = 256;

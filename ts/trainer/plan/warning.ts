@@ -1,7 +1,6 @@
 import { isLaunched, joinedWorld } from '../../distributed/world.js';
 import type { TrainSettings } from '../options.js';
-import { formatBytes } from '../reporters/figures.js';
-import { counted } from '../session.js';
+import { counted, formatBytes } from '../reporters/figures.js';
 import { thisMachine } from './machine.js';
 import { Planner } from './planner.js';
 import { describeRemedy, remediesFor } from './remedies.js';

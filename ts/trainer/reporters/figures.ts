@@ -1,4 +1,4 @@
-// How the terminal and the report write numbers. A figure that is not finite turns null on its way through JSON.
+// How messages and the report write numbers. A figure that is not finite turns null on its way through JSON.
 
 export type Figure = number | null | undefined;
 
@@ -10,6 +10,10 @@ const orNone =
     isFiniteFigure(figure) ? format(figure) : 'none';
 
 export const formatCount = orNone((count) => String(Math.round(count)).replace(/\B(?=(\d{3})+$)/g, ','));
+/** Such as "1 rank" and "2,048 tokens". */
+export const counted = (count: number, noun: string, plural = `${noun}s`): string =>
+  `${count.toLocaleString('en-US')} ${count === 1 ? noun : plural}`;
+
 export const formatLoss = orNone((loss) => (loss < 1e6 ? loss.toFixed(4) : loss.toExponential(2)));
 export const formatShare = orNone((share) => `${(100 * share).toFixed(1)}%`);
 

@@ -1,8 +1,9 @@
 import { createHash } from 'node:crypto';
 import { basename, resolve } from 'node:path';
-import { flagOf, type TrainSettings } from '../options.js';
+import type { TrainSettings } from '../options.js';
+import { flagOf } from '../parse-options.js';
 import { type Chart, drawChart, type Line } from './chart.js';
-import { formatBytes, formatCount, formatDuration, formatLoss, formatShare, formatShort } from './figures.js';
+import { counted, formatBytes, formatCount, formatDuration, formatLoss, formatShare, formatShort } from './figures.js';
 import type { History, Series } from './history.js';
 import { Html, html } from './html.js';
 import { drawLoadMap } from './load-map.js';
@@ -89,7 +90,7 @@ export function renderPage({ options, ranks, steps }: RunDescription, history: H
   const step = history.latest?.step ?? 0;
   const isRunning = state === 'running';
   const patience = PATIENCE_SECONDS + 3 * history.pace.secondsFor(1) + (history.latestEvaluation?.seconds ?? 0);
-  const layout = `${ranks} ${ranks === 1 ? 'rank' : 'ranks'} on ${options.device}, ${options.precision}`;
+  const layout = `${counted(ranks, 'rank')} on ${options.device}, ${options.precision}`;
   const now = new Date();
   return html`<!doctype html>
 <html lang="en">
