@@ -1,7 +1,7 @@
 import { cpus } from 'node:os';
 import { Command } from 'commander';
 import { messageOf, native } from '../native/index.js';
-import { choosePlacement, problemWith } from '../trainer/placement.js';
+import { choosePlacement, gpuObstacle, problemWith } from '../trainer/placement.js';
 import { hostMemory } from '../trainer/plan/machine.js';
 import { counted, formatBytes } from '../trainer/reporters/figures.js';
 import { printable } from './printable.js';
@@ -51,7 +51,7 @@ function describeGpus(): string {
 }
 
 function describeChoice(): string {
-  const obstacle = !problemWith(() => native.gpus(false)) && problemWith(() => native.gpus(true));
+  const obstacle = gpuObstacle();
   return `--device ${choosePlacement({ device: 'auto' }).device}${obstacle ? `, because ${obstacle}` : ''}`;
 }
 

@@ -10,7 +10,7 @@ import { agree, CompletionError } from './completion.js';
 import { exactCount, MAX_COUNT } from './counts.js';
 import { abandon, abandonOnError } from './failure.js';
 import type { Group } from './group.js';
-import { ScopedGroup } from './scoped-group.js';
+import { ScopedGroup, usedUp } from './scoped-group.js';
 
 /** The groups of a `LossContext`. */
 export interface LossContextOptions {
@@ -142,9 +142,7 @@ export class LossContext extends Owned {
 
   /** @internal */
   requireOpen(): void {
-    if (this.#completed || this.disposed) {
-      throw new ShardlineError('state', 'this loss context is used up; make a new one for each loss');
-    }
+    if (this.#completed || this.disposed) throw usedUp();
   }
 
   /** @internal Has every backward pass of this loss run `node`. */

@@ -129,7 +129,7 @@ export class ScopedGroup {
 
   /** @internal */
   requireOpen(): void {
-    if (this.#closed) throw new ShardlineError('state', 'this loss context is used up; make a new one for each loss');
+    if (this.#closed) throw usedUp();
   }
 
   /** @internal Entries that the completion node does not hold are freed here. */
@@ -198,3 +198,7 @@ export function notAgreed(what: string): ShardlineError {
   const fix = "pass the whole loss to the context's complete(), and call backward on what that returns";
   return new ShardlineError('state', `backward reaches ${what}, which the ranks have not agreed to run; ${fix}`);
 }
+
+/** @internal */
+export const usedUp = (): ShardlineError =>
+  new ShardlineError('state', 'this loss context is used up; make a new one for each loss');

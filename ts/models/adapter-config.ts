@@ -6,10 +6,10 @@ import { isFile, isFolder, readJsonObject } from '../records/files.js';
 import { endsIn, ownerOf, shortNames, type Target } from './adapter-names.js';
 import { type Kind, listOf, NUMBER, PROBABILITY, Settings, SIZE, TEXT } from './families/settings.js';
 
-export const CONFIG_FILE = 'adapter_config.json';
-export const WEIGHTS_FILE = 'adapter_model.safetensors';
+export const ADAPTER_CONFIG_FILE = 'adapter_config.json';
+export const ADAPTER_WEIGHTS_FILE = 'adapter_model.safetensors';
 /** Starts the name of every tensor in the weights file. */
-export const PREFIX = 'base_model.model.';
+export const TENSOR_PREFIX = 'base_model.model.';
 
 /** Settings that change what an adapter computes, with the value that turns each off. */
 const UNSUPPORTED: Readonly<Record<string, readonly [off: unknown, name: string]>> = {
@@ -34,10 +34,13 @@ export class AdapterConfig {
   readonly #settings: Settings;
 
   constructor(folder: string) {
-    const path = join(folder, CONFIG_FILE);
+    const path = join(folder, ADAPTER_CONFIG_FILE);
     if (!isFolder(folder)) throw new ShardlineError('input', `there is no adapter folder ${folder}`);
     if (!isFile(path)) {
-      throw new ShardlineError('input', `${folder} has no ${CONFIG_FILE}, so it is not an adapter in PEFT's format`);
+      throw new ShardlineError(
+        'input',
+        `${folder} has no ${ADAPTER_CONFIG_FILE}, so it is not an adapter in PEFT's format`,
+      );
     }
     const settings = new Settings(path, { r: 8, lora_alpha: 8, ...readJsonObject(path) });
     settings.choice('peft_type', { LORA: true });

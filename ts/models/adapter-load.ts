@@ -6,7 +6,7 @@ import { isFile } from '../records/files.js';
 import { permute, zeros } from '../tensor/ops/general.js';
 import { formatShape, type Shape, sameShape } from '../tensor/tensor.js';
 import { checkAdaptable, trainOnly } from './adapter.js';
-import { AdapterConfig, PREFIX, WEIGHTS_FILE } from './adapter-config.js';
+import { ADAPTER_WEIGHTS_FILE, AdapterConfig, TENSOR_PREFIX } from './adapter-config.js';
 import { baseParameters, liesIn, matrixNames, type Target, targetsOf } from './adapter-names.js';
 import type { PretrainedDecoder } from './pretrained.js';
 import { Weights } from './safetensors.js';
@@ -19,12 +19,12 @@ class AdapterFile {
   readonly #unclaimed: Set<string>;
 
   constructor(readonly folder: string) {
-    this.#path = resolve(folder, WEIGHTS_FILE);
+    this.#path = resolve(folder, ADAPTER_WEIGHTS_FILE);
     if (!isFile(this.#path)) {
       const fix = isFile(join(folder, 'adapter_model.bin'))
         ? '; Shardline reads no pickles, so save it again in PEFT'
         : '';
-      throw new ShardlineError('input', `${folder} has no ${WEIGHTS_FILE}${fix}`);
+      throw new ShardlineError('input', `${folder} has no ${ADAPTER_WEIGHTS_FILE}${fix}`);
     }
     using weights = Weights.openFile(this.#path);
     this.#shapes = new Map([...weights.tensors].map(([name, { shape }]) => [name, shape]));
@@ -32,7 +32,7 @@ class AdapterFile {
   }
 
   shapeOf(name: string): Shape | undefined {
-    return this.#shapes.get(PREFIX + name);
+    return this.#shapes.get(TENSOR_PREFIX + name);
   }
 
   /** Checks a tensor's shape, and returns what reads it. */
@@ -41,11 +41,11 @@ class AdapterFile {
     if (!stored) throw this.misfit(`it lacks ${name}`);
     if (!sameShape(stored, shape))
       throw this.misfit(`its ${name} is ${formatShape(stored)}, not ${formatShape(shape)}`);
-    this.#unclaimed.delete(PREFIX + name);
+    this.#unclaimed.delete(TENSOR_PREFIX + name);
     return (range) => {
       using weights = Weights.openFile(this.#path);
       const values = zeros([range.length], range);
-      weights.readInto(PREFIX + name, range.start, values);
+      weights.readInto(TENSOR_PREFIX + name, range.start, values);
       return values;
     };
   }

@@ -8,7 +8,7 @@ import { FolderDraft } from '../records/folder-draft.js';
 import { type DType, scope, type Tensor } from '../tensor/index.js';
 import { permute, zeros } from '../tensor/ops/general.js';
 import type { Shape } from '../tensor/tensor.js';
-import { CONFIG_FILE, describeAdapter, PREFIX, WEIGHTS_FILE } from './adapter-config.js';
+import { ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, describeAdapter, TENSOR_PREFIX } from './adapter-config.js';
 import { baseParameters, matrixNames, type Target, targetsOf } from './adapter-names.js';
 import { Settings, TEXT } from './families/settings.js';
 import { torchDType } from './load.js';
@@ -30,14 +30,14 @@ export interface SaveAdapterOptions extends TextOptions {
 }
 
 export const isAdapterFile = (name: string): boolean =>
-  name === CONFIG_FILE || name === WEIGHTS_FILE || isTextFile(name);
+  name === ADAPTER_CONFIG_FILE || name === ADAPTER_WEIGHTS_FILE || isTextFile(name);
 
 export const isAdapterFolder = (folder: string): boolean =>
-  isFile(join(folder, CONFIG_FILE)) && !isFile(join(folder, 'config.json'));
+  isFile(join(folder, ADAPTER_CONFIG_FILE)) && !isFile(join(folder, 'config.json'));
 
 /** The model that a saved adapter names as its base. */
 export function baseOfAdapter(folder: string): { model: string; revision: string | undefined } {
-  const path = join(folder, CONFIG_FILE);
+  const path = join(folder, ADAPTER_CONFIG_FILE);
   const config = new Settings(path, readJsonObject(path));
   return { model: config.get('base_model_name_or_path', TEXT), revision: config.optional('revision', TEXT) };
 }
@@ -71,7 +71,7 @@ function writeEntries(entries: readonly Entry[], group: Group | undefined, write
     scope(() => {
       const like = parameter.placed ? parameter.shard : ({ dtype: parameter.dtype, device: 'cpu' } as const);
       const whole = writer && expertsLast ? zeros(parameter.shape, like) : undefined;
-      const append = (values: Tensor): void => writer?.append(PREFIX + name, values);
+      const append = (values: Tensor): void => writer?.append(TENSOR_PREFIX + name, values);
       streamParameters([parameter], group, (_, start, values) => {
         if (!whole) return append(values);
         native.copyInto(whole.view(start, values.shape).handle, values.handle);
@@ -106,11 +106,12 @@ export function saveAdapter(decoder: PretrainedDecoder, folder: string, options:
     group?.rank ? undefined : new FolderDraft(folder, isAdapterFile),
   );
   using writer = allOrNone(group, 'save adapter: start', () => {
-    draft?.write(CONFIG_FILE, config);
+    draft?.write(ADAPTER_CONFIG_FILE, config);
     if (draft) writeTextFiles(decoder, draft, options);
-    const stored = entries.map(({ name, shape }) => ({ name: PREFIX + name, shape, dtype }));
+    const stored = entries.map(({ name, shape }) => ({ name: TENSOR_PREFIX + name, shape, dtype }));
     return (
-      draft && new WeightsWriter(draft.path, stored, { fileName: WEIGHTS_FILE, maxFileBytes: Number.MAX_SAFE_INTEGER })
+      draft &&
+      new WeightsWriter(draft.path, stored, { fileName: ADAPTER_WEIGHTS_FILE, maxFileBytes: Number.MAX_SAFE_INTEGER })
     );
   });
   writeEntries(entries, group, writer);

@@ -69,7 +69,7 @@ export function selectModules(decoder: PretrainedDecoder, names: readonly string
   );
 }
 
-export const hasAdapter = (decoder: PretrainedDecoder): boolean => targetsOf(decoder).some(({ layer }) => layer.lora);
+const hasAdapter = (decoder: PretrainedDecoder): boolean => targetsOf(decoder).some(({ layer }) => layer.lora);
 
 export function checkAdaptable(decoder: PretrainedDecoder): void {
   if (hasAdapter(decoder)) throw new ShardlineError('state', 'this model has an adapter already; merge it first');

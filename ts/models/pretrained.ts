@@ -29,7 +29,7 @@ export class PretrainedDecoder extends Decoder {
   readonly configText: string;
   /** The ids that end a text, from the config and the generation config. */
   readonly eosTokens: readonly number[];
-  /** @internal Transformers' names for the parameters and linear layers. */
+  /** @internal Transformers' names for the parameters. */
   readonly names: StoredNames;
   #tokenizer: Tokenizer | undefined;
 

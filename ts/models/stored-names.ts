@@ -1,6 +1,5 @@
 // Which stored tensors make up each parameter.
 import { ShardlineError } from '../native/index.js';
-import { Linear } from '../nn/linear.js';
 import { assignPaths } from '../nn/module.js';
 import type { Parameter } from '../nn/parameter.js';
 import { formatShape, type Shape, sameShape, sizeOf } from '../tensor/tensor.js';
@@ -20,8 +19,6 @@ export interface StoredPart {
 export interface StoredNames {
   /** A parameter's parts lie end to end, except that a tied weight may be stored twice. */
   readonly parts: ReadonlyMap<Parameter, readonly StoredPart[]>;
-  /** Transformers' name of each linear layer, such as `model.layers.0.self_attn.q_proj`. */
-  readonly linears: ReadonlyMap<Linear, string>;
   /** Stored tensors that are not parameters. */
   readonly buffers: readonly string[];
 }
@@ -59,10 +56,8 @@ function namesIn(decoder: Decoder, family: Family, spelling: Spelling, prefix: s
     const embedding = parts.get(weight)?.filter(({ name }) => tensors.has(name)) ?? [];
     parts.set(weight, [...embedding, { name: HEAD_TENSOR, shape: weight.shape, start: 0 }]);
   }
-  const linears = decoder.modules().filter((module) => module instanceof Linear);
   return {
     parts,
-    linears: new Map(linears.map((linear) => [linear, `${family.base}.${moduleName(spelling, linear.path)}`])),
     buffers: [...tensors.keys()].filter((name) => family.buffers.test(name)),
   };
 }
@@ -79,7 +74,7 @@ export function findStoredNames(decoder: Decoder, family: Family, tensors: Tenso
     .reduce((best, names) => (matches(names) > matches(best) ? names : best));
 }
 
-function some(items: readonly string[]): string {
+function firstFew(items: readonly string[]): string {
   return items.slice(0, 3).join(', ') + (items.length > 3 ? ` and ${items.length - 3} more` : '');
 }
 
@@ -94,7 +89,7 @@ export function checkStoredNames(names: StoredNames, tensors: Tensors, folder: s
       const stored = tensors.get(name)?.shape ?? shape;
       return sameShape(stored, shape) ? [] : `${name} (${formatShape(stored)}, not ${formatShape(shape)})`;
     }),
-  }).flatMap(([problem, items]) => (items.length > 0 ? `${problem}: ${some(items)}` : []));
+  }).flatMap(([problem, items]) => (items.length > 0 ? `${problem}: ${firstFew(items)}` : []));
   if (problems.length > 0) {
     throw new ShardlineError('format', `the weights in ${folder} do not fit its config.json; ${problems.join('; ')}`);
   }

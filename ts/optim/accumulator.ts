@@ -137,7 +137,7 @@ export class Accumulator extends Owned {
    * leaves both in. Absent gradients stay absent. Replicas add theirs up here, so all of them must call it.
    */
   finish(as: 'mean' | 'sum' = 'mean'): FinishedWindow {
-    this.#checkLeaves([]);
+    this.#checkSound();
     const totals = this.#totals;
     const denominator = this.weighted ? totals.weight : Number(totals.count);
     const gradients = new Gradients({ precision: this.precision });
@@ -151,7 +151,7 @@ export class Accumulator extends Owned {
 
   /** @internal The sums so far, for a record. They still belong to the window. */
   pending(): Gradients | undefined {
-    this.#checkLeaves([]);
+    this.#checkSound();
     return this.#sums;
   }
 
@@ -210,8 +210,7 @@ export class Accumulator extends Owned {
     return { count: exact, weight };
   }
 
-  /** Throws unless the window is sound, and all of `leaves` belong to its trainable parameters. */
-  #checkLeaves(leaves: readonly Leaf[]): void {
+  #checkSound(): void {
     if (this.disposed) throw new ShardlineError('freed', 'this window was used after it was freed');
     if (this.#broken)
       throw new ShardlineError('state', 'a backward pass failed halfway through this window; reset() it');
@@ -224,7 +223,12 @@ export class Accumulator extends Owned {
         `${changed} was moved, frozen or thawed inside a window; finish() or reset() it first`,
       );
     }
-    const known = new Set(current);
+  }
+
+  /** Throws unless the window is sound, and all of `leaves` belong to its trainable parameters. */
+  #checkLeaves(leaves: readonly Leaf[]): void {
+    this.#checkSound();
+    const known = new Set(this.#leaves);
     const stray = leaves.find((leaf) => !known.has(leaf));
     if (!stray) return;
     const frozen = this.#parameters.find((parameter) => parameter.leaf === stray);

@@ -151,7 +151,7 @@ export class Optimizer extends Owned {
 
   /** @internal The padded state itself, for a record. */
   heldStates(): ReadonlyMap<Parameter, ParameterState> {
-    this.#members();
+    this.#requireNotFreed();
     this.#requireConsistent('capture');
     return this.#states;
   }
@@ -170,8 +170,12 @@ export class Optimizer extends Owned {
     this.#states.clear();
   }
 
-  #members(): Member[] {
+  #requireNotFreed(): void {
     if (this.disposed) throw new ShardlineError('freed', 'the optimizer was used after it was freed');
+  }
+
+  #members(): Member[] {
+    this.#requireNotFreed();
     return this.groups.flatMap((group) => group.parameters.map((parameter) => ({ group, parameter })));
   }
 

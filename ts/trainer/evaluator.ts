@@ -27,7 +27,7 @@ export function checkOwnBest(settings: TrainSettings): void {
   const { out } = settings;
   const path = join(out, BEST_FOLDER);
   const { keepBest, evalData, evalSplit } = optionsOfRun(out) ?? {};
-  // Such a run may have been killed before it logged its best model, or be older than the stamps.
+  // Such a run may have been killed before it logged its best model.
   const wasKeeping = keepBest && (evalData ?? evalSplit);
   if (existsSync(path) && !wasKeeping && !stampedAmong(out, evaluationsIn(out)))
     throw badOption(

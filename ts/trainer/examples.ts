@@ -14,14 +14,15 @@ import type { PretrainedDecoder } from '../models/pretrained.js';
 import { isFile, isFolder } from '../records/files.js';
 import { templateSourceOf } from './chat-settings.js';
 import type { Identity } from './checkpoint-state.js';
+import { DATA_OPTIONS } from './data-options.js';
 import type { Reporter } from './events.js';
 import type { EvalSettings } from './options.js';
 import { badOption } from './parse-options.js';
 import { counted } from './reporters/figures.js';
 
-const DATA_FLAGS = ['data', 'columns', 'asChat', 'chatTemplate', 'trainOn', 'maxLength', 'skipBadRows'] as const;
+type DataSettings = Pick<EvalSettings, keyof typeof DATA_OPTIONS>;
 
-type DataSettings = Pick<EvalSettings, (typeof DATA_FLAGS)[number]>;
+const DATA_FLAGS = Object.keys(DATA_OPTIONS) as (keyof DataSettings)[];
 
 /** Ranks would each read a part of a pipe, or wait for ever; and a child process lacks its parent's descriptors. */
 function checkPipes(paths: readonly string[]): void {

@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto';
 import { join } from 'node:path';
 import type { Examples } from '../data/index.js';
-import { CONFIG_FILE as ADAPTER_CONFIG, WEIGHTS_FILE as ADAPTER_WEIGHTS } from '../models/adapter-config.js';
+import { ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE } from '../models/adapter-config.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { Weights } from '../models/safetensors.js';
 import { ShardlineError } from '../native/index.js';
@@ -48,8 +48,8 @@ export function modelIdentity(decoder: PretrainedDecoder, name: string, hasWeigh
 
 export function adapterIdentity(folder: string | undefined): Identity['adapter'] {
   if (folder === undefined) return null;
-  using weights = Weights.openFile(join(folder, ADAPTER_WEIGHTS));
-  return `${configHash(readJsonObject(join(folder, ADAPTER_CONFIG)))} ${sampleHash(weights)}`;
+  using weights = Weights.openFile(join(folder, ADAPTER_WEIGHTS_FILE));
+  return `${configHash(readJsonObject(join(folder, ADAPTER_CONFIG_FILE)))} ${sampleHash(weights)}`;
 }
 
 function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Identity['flags'] {
@@ -117,7 +117,7 @@ function dataDifference(before: Identity['data'], now: Identity['data']): string
 
 /** Every way in which a resume would not continue the same run. It throws if no resume could bridge one. */
 export function differences(stored: Identity, now: Identity): string[] {
-  // A run from before there was an --eval-split had none.
+  // A checkpoint may lack this flag, and then its run had no split.
   const before: Identity = { ...stored, flags: { evalSplit: null, ...stored.flags } };
   const flags = changedFlags(before.flags, now.flags);
   const switchesMomentum = !before.flags.momentum !== !now.flags.momentum;

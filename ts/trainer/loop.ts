@@ -10,7 +10,8 @@ import { remainingWaves } from './waves.js';
 
 const MAX_SKIPPED_IN_A_ROW = 5;
 
-type Run = Pick<CheckpointState, 'identity' | 'options' | 'modelFolder' | 'steps' | 'processor'>;
+/** What is the same in all checkpoints of one start. */
+type RunFacts = Pick<CheckpointState, 'identity' | 'options' | 'modelFolder' | 'steps' | 'processor'>;
 
 /** Takes a run from its data position to its last step. */
 export class TrainingLoop {
@@ -22,7 +23,7 @@ export class TrainingLoop {
     readonly batches: Batches,
     readonly saver: Saver,
     readonly evaluator: Evaluator,
-    readonly described: Run,
+    readonly facts: RunFacts,
     resumed: CheckpointState | undefined,
   ) {
     this.#position = resumed?.position ?? 0;
@@ -40,13 +41,13 @@ export class TrainingLoop {
     using trace = settings.profile ? new Trace(settings.out, mesh.world.rank) : undefined;
     const traced: Trace['span'] = (name, body) => (trace ? trace.span(name, body) : body());
     await this.#evaluate();
-    while (runner.step < this.described.steps) {
+    while (runner.step < this.facts.steps) {
       const { step, used } = batches.locate(this.#position);
       const waves = remainingWaves(batches.batch(step), used, examples, mesh.data.size, settings);
       for (const wave of waves) {
         traced('microbatch', () => runner.runWave(wave));
         this.#position += wave.flat().length;
-        if (wave === waves.at(-1)) await this.#account(traced('optimizer step', () => runner.finishStep()));
+        if (wave === waves.at(-1)) await this.#recordStep(traced('optimizer step', () => runner.finishStep()));
         await saver.atBoundary(this.moment());
       }
       await this.#evaluate();
@@ -56,7 +57,7 @@ export class TrainingLoop {
   moment(): Moment {
     const { model, optimizer, schedule, window, step } = this.runner;
     const progress = { step, position: this.#position, skippedInARow: this.#skippedInARow };
-    const state = (): CheckpointState => ({ ...this.described, ...progress, stepSoFar: this.runner.stepSoFar() });
+    const state = (): CheckpointState => ({ ...this.facts, ...progress, stepSoFar: this.runner.stepSoFar() });
     return {
       step,
       microbatches: window.microbatches,
@@ -67,14 +68,14 @@ export class TrainingLoop {
 
   #evaluate(): Promise<void> {
     const { runner } = this;
-    const ends = { epoch: this.#position % runner.examples.length === 0, run: runner.step === this.described.steps };
+    const ends = { epoch: this.#position % runner.examples.length === 0, run: runner.step === this.facts.steps };
     return this.evaluator.catchUp(runner, ends, this.moment());
   }
 
-  async #account(metrics: StepMetrics): Promise<void> {
+  async #recordStep(metrics: StepMetrics): Promise<void> {
     this.saver.folder.appendMetrics(metrics);
-    this.saver.report({ type: 'step', metrics, steps: this.described.steps });
-    this.#watch(metrics);
+    this.saver.report({ type: 'step', metrics, steps: this.facts.steps });
+    this.#countSkipped(metrics);
     if (this.#skippedInARow < MAX_SKIPPED_IN_A_ROW) return;
     await this.saver.settle();
     const fix =
@@ -83,7 +84,7 @@ export class TrainingLoop {
   }
 
   /** Warns of a step that updated nothing. */
-  #watch({ step, tokens, skipped }: StepMetrics): void {
+  #countSkipped({ step, tokens, skipped }: StepMetrics): void {
     const warn = (message: string): void => this.saver.report({ type: 'warning', message });
     if (tokens === 0) warn(`step ${step} has no targets, so it updates nothing`);
     else this.#skippedInARow = skipped ? this.#skippedInARow + 1 : 0;

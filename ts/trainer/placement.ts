@@ -58,14 +58,20 @@ function chooseTransport({ transport: asked = 'auto', ranks: given = 1 }: Wishes
   return transport;
 }
 
+export const defaultPrecision = (device: Device): Precision => (device === 'cuda' ? 'bf16' : 'f32');
+
 export function choosePlacement(wishes: Wishes): Placement {
   const device = chooseDevice(wishes);
-  const precision = wishes.precision ?? (device === 'cuda' ? 'bf16' : 'f32');
+  const precision = wishes.precision ?? defaultPrecision(device);
   return { device, transport: chooseTransport(wishes, device), precision };
 }
 
+/** Why the machine's GPUs cannot be used. Undefined if they can, or if it has none. */
+export const gpuObstacle = (): string | undefined =>
+  problemWith(() => native.gpus(false)) === undefined ? problemWith(() => native.gpus(true)) : undefined;
+
 /** Why a job that was left to choose its device does not use the machine's GPUs. */
 export function unusedGpuWarning(): string | undefined {
-  const problem = problemWith(() => native.gpus(false)) === undefined && problemWith(() => native.gpus(true));
+  const problem = gpuObstacle();
   return problem ? `this runs on the CPU, because the GPU cannot be used: ${problem}` : undefined;
 }

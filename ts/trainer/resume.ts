@@ -22,7 +22,7 @@ import { optionsOfRun } from './run-result.js';
 import { resultName } from './save-result.js';
 
 /** The run that the user has asked for now. */
-export interface Request {
+export interface WantedRun {
   readonly settings: TrainSettings;
   readonly identity: Identity;
   readonly folder: RunFolder;
@@ -52,14 +52,14 @@ function checkNotDone(steps: number, done: number, changes: readonly string[]): 
 }
 
 /** The run's length, if the folder holds this very run, finished. */
-export function stepsIfFinished(request: Request, checkpoints: readonly string[]): number | undefined {
-  const { settings, identity, folder } = request;
+export function stepsIfFinished(wanted: WantedRun, checkpoints: readonly string[]): number | undefined {
+  const { settings, identity, folder } = wanted;
   const finished = folder.finishedRun();
   if (!finished) return undefined;
   const changes = differences(finished.identity, identity);
   checkMeant(changes, settings);
   const hasResult = folder.onFirstRank('result', () => existsSync(join(folder.path, resultName(settings))));
-  const steps = request.stepsFrom({ step: finished.steps, position: finished.position });
+  const steps = wanted.stepsFrom({ step: finished.steps, position: finished.position });
   checkNotDone(steps, finished.steps, changes);
   if (hasResult && steps === finished.steps) return steps;
   if (checkpoints.length > 0) return undefined;
@@ -80,15 +80,15 @@ export function unusedFlagWarnings(settings: TrainSettings): string[] {
     .map(([name, command]) => `the new ${flagOf(name)} does nothing on a finished run; use \`shardline ${command}\``);
 }
 
-function changesSince(state: CheckpointState, request: Request): string[] {
-  const changes = differences(state.identity, request.identity);
-  const steps = request.stepsFrom(state);
+function changesSince(state: CheckpointState, wanted: WantedRun): string[] {
+  const changes = differences(state.identity, wanted.identity);
+  const steps = wanted.stepsFrom(state);
   const isShorter = steps < state.steps;
   const all = [
     ...changes,
     ...(isShorter ? [`the run had ${counted(state.steps, 'step')}, and would have ${steps}`] : []),
   ];
-  checkMeant(all, request.settings);
+  checkMeant(all, wanted.settings);
   checkNotDone(steps, state.step, changes);
   return all;
 }
@@ -109,14 +109,14 @@ function driftWarning({ options, processor }: CheckpointState, settings: TrainSe
     : undefined;
 }
 
-async function restoreOne(path: string, model: ShardedDecoder, request: Request): Promise<Resumed> {
-  const { settings, folder, report } = request;
+async function restoreOne(path: string, model: ShardedDecoder, wanted: WantedRun): Promise<Resumed> {
+  const { settings, folder, report } = wanted;
   let changes: string[] = [];
   const { state, optimizer, window } = await restore(path, {
     group: folder.group,
     state: (stored) => {
       const typed = checkpointState(path, stored);
-      changes = changesSince(typed, request);
+      changes = changesSince(typed, wanted);
       return typed;
     },
     model: () => model,
@@ -133,14 +133,14 @@ async function restoreOne(path: string, model: ShardedDecoder, request: Request)
 export async function resumeFrom(
   checkpoints: readonly string[],
   model: ShardedDecoder,
-  request: Request,
+  wanted: WantedRun,
 ): Promise<Resumed> {
-  const { folder, report } = request;
+  const { folder, report } = wanted;
   const damage = new Map<string, string>();
   for (const path of checkpoints) {
     let resumed: Resumed;
     try {
-      resumed = await restoreOne(path, model, request);
+      resumed = await restoreOne(path, model, wanted);
     } catch (error) {
       if (!(error instanceof ShardlineError && error.code === 'format')) throw error;
       damage.set(path, error.message);

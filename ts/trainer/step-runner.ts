@@ -12,10 +12,9 @@ import type { StepSoFar } from './checkpoint-state.js';
 import type { StepMetrics } from './events.js';
 import { makeOptimizer, makeSchedule, peakRate } from './optimization.js';
 import type { TrainSettings } from './options.js';
+import type { Load } from './reporters/expert-balance.js';
 import type { Resumed } from './resume.js';
 import { tokensIn, type Wave } from './waves.js';
-
-type Load = readonly (readonly number[])[];
 
 const addLoads = (a: number[][], b: Load): number[][] =>
   b.length === 0 ? a : b.map((layer, i) => layer.map((rows, expert) => rows + (a[i]?.[expert] ?? 0)));

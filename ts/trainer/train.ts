@@ -17,7 +17,7 @@ import { TrainingLoop } from './loop.js';
 import { batchSizeOf, type TrainSettings } from './options.js';
 import { planWarning } from './plan/warning.js';
 import { counted } from './reporters/figures.js';
-import { type Request, resumeFrom, stepsIfFinished, unusedFlagWarnings } from './resume.js';
+import { resumeFrom, stepsIfFinished, unusedFlagWarnings, type WantedRun } from './resume.js';
 import { RunFolder } from './run-folder.js';
 import { otherBestWarning, resultIn, type TrainResult } from './run-result.js';
 import { checkResultFolder, exportsMasters, portableName, resultName, saveResult } from './save-result.js';
@@ -72,15 +72,15 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   checkSameInputs(group, () => inputsIdentity(settings, decoder, examples));
   using data = await runData(examples, decoder, task);
   const batches = new Batches(data.training, { batchSize: batchSizeOf(settings), batchTokens, shuffle, seed });
-  const stepsFrom: Request['stepsFrom'] = ({ step, position } = { step: 0, position: 0 }) =>
+  const stepsFrom: WantedRun['stepsFrom'] = ({ step, position } = { step: 0, position: 0 }) =>
     settings.steps ?? step - batches.locate(position).step + batches.stepsIn(settings.epochs ?? 1);
 
   using folder = await RunFolder.claim(settings, group, report);
   if (settings.checkpoints || settings.resume) await checkSharedFolder(group, folder.path);
   const identity = folder.onFirstRank('identity', () => identityOf(settings, decoder, examples));
-  const request = { settings, identity, folder, report, stepsFrom };
+  const wanted = { settings, identity, folder, report, stepsFrom };
   const checkpoints = folder.onFirstRank('checkpoints', () => folder.checkpoints.list());
-  const finishedSteps = stepsIfFinished(request, checkpoints);
+  const finishedSteps = stepsIfFinished(wanted, checkpoints);
   if (finishedSteps !== undefined) {
     report({ type: 'note', message: `the run in ${folder.path} is finished; raise --steps or --epochs to go on` });
     return folder.onFirstRank('outcome', () => {
@@ -98,7 +98,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const replaced = checkpoints.length > 0 ? decoder.parameters().filter(({ trainable }) => trainable) : [];
   for (const parameter of replaced) parameter.reset({ initializer: constant(0) });
   const model = await excused(() => shardDecoder(decoder, mesh, { seed, recompute, device }));
-  const resumed = checkpoints.length > 0 ? await resumeFrom(checkpoints, model, request) : undefined;
+  const resumed = checkpoints.length > 0 ? await resumeFrom(checkpoints, model, wanted) : undefined;
   const steps = stepsFrom(resumed?.state);
   using runner = new StepRunner(model, mesh, data.training, settings, steps, resumed);
 

@@ -1,6 +1,4 @@
-import { type BatchItem, cutMicrobatches, type Examples } from '../data/index.js';
-
-type Lengths = Pick<Examples, 'length' | 'lengthOf'>;
+import { type BatchItem, cutMicrobatches, type ExampleLengths } from '../data/batches.js';
 
 const WAVES_AT_ONCE = 32;
 
@@ -13,11 +11,16 @@ export interface CutOptions {
 /** One microbatch per rank. Together they are a contiguous run of a step's examples. Some may be empty. */
 export type Wave = readonly (readonly BatchItem[])[];
 
-export const tokensIn = (items: readonly BatchItem[], examples: Lengths): number =>
+export const tokensIn = (items: readonly BatchItem[], examples: ExampleLengths): number =>
   items.reduce((total, { index }) => total + examples.lengthOf(index), 0);
 
 /** Cuts into at most `count` microbatches, with the largest as small as it can be. */
-function cutEvenly(items: readonly BatchItem[], examples: Lengths, count: number, maxTokens: number): BatchItem[][] {
+function cutEvenly(
+  items: readonly BatchItem[],
+  examples: ExampleLengths,
+  count: number,
+  maxTokens: number,
+): BatchItem[][] {
   let [tooSmall, enough] = [0, Math.min(maxTokens, Math.max(1, tokensIn(items, examples)))];
   while (enough - tooSmall > 1) {
     const limit = Math.floor((tooSmall + enough) / 2);
@@ -28,7 +31,7 @@ function cutEvenly(items: readonly BatchItem[], examples: Lengths, count: number
 }
 
 /** A wave takes as long as its largest microbatch. Longest first to the lightest rank often beats cutting in order. */
-function rebalanced(wave: Wave, examples: Lengths, maxTokens: number): Wave {
+function rebalanced(wave: Wave, examples: ExampleLengths, maxTokens: number): Wave {
   const loads = wave.map(() => ({ tokens: 0, items: [] as BatchItem[] }));
   for (const item of wave.flat().sort((a, b) => examples.lengthOf(b.index) - examples.lengthOf(a.index))) {
     const lightest = loads.reduce((least, load) => (load.tokens < least.tokens ? load : least));
@@ -41,7 +44,12 @@ function rebalanced(wave: Wave, examples: Lengths, maxTokens: number): Wave {
 }
 
 /** The fewest microbatches that make whole waves of `ranks`, with about as many tokens in each. */
-function cutForWaves(items: readonly BatchItem[], examples: Lengths, ranks: number, maxTokens: number): BatchItem[][] {
+function cutForWaves(
+  items: readonly BatchItem[],
+  examples: ExampleLengths,
+  ranks: number,
+  maxTokens: number,
+): BatchItem[][] {
   const waves = Math.ceil(cutMicrobatches(items, examples, maxTokens).length / ranks);
   return cutEvenly(items, examples, waves * ranks, maxTokens);
 }
@@ -57,7 +65,12 @@ function* inWaves(microbatches: Iterable<readonly BatchItem[]>, ranks: number): 
 }
 
 /** Deals examples to ranks, in the fewest waves that the size of a microbatch allows. */
-export function dealWaves(items: readonly BatchItem[], examples: Lengths, ranks: number, options: CutOptions): Wave[] {
+export function dealWaves(
+  items: readonly BatchItem[],
+  examples: ExampleLengths,
+  ranks: number,
+  options: CutOptions,
+): Wave[] {
   const { microBatchTokens, reproducible } = options;
   const waves = [...inWaves(cutForWaves(items, examples, reproducible ? 1 : ranks, microBatchTokens), ranks)];
   return reproducible ? waves : waves.map((wave) => rebalanced(wave, examples, microBatchTokens));
@@ -67,7 +80,7 @@ export function dealWaves(items: readonly BatchItem[], examples: Lengths, ranks:
 export function remainingWaves(
   batch: readonly BatchItem[],
   used: number,
-  examples: Lengths,
+  examples: ExampleLengths,
   ranks: number,
   options: CutOptions,
 ): Wave[] {
@@ -80,7 +93,7 @@ export function remainingWaves(
 }
 
 /** Runs of examples that reach `limit` tokens, and then the rest. */
-function* stretches(examples: Lengths, limit: number): Generator<BatchItem[]> {
+function* stretches(examples: ExampleLengths, limit: number): Generator<BatchItem[]> {
   for (let index = 0; index < examples.length; ) {
     const items: BatchItem[] = [];
     for (let tokens = 0; index < examples.length && tokens < limit; index++) {
@@ -92,7 +105,7 @@ function* stretches(examples: Lengths, limit: number): Generator<BatchItem[]> {
 }
 
 /** Every example once, in order. Only a few waves are dealt at a time, so memory does not grow with the data. */
-export function wavesOfAll(examples: Lengths, ranks: number, options: CutOptions): Generator<Wave> {
+export function wavesOfAll(examples: ExampleLengths, ranks: number, options: CutOptions): Generator<Wave> {
   const cutFor = options.reproducible ? 1 : ranks;
   function* microbatches(): Generator<readonly BatchItem[]> {
     for (const items of stretches(examples, WAVES_AT_ONCE * cutFor * options.microBatchTokens))

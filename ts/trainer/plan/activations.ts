@@ -11,10 +11,9 @@ import { Nf4Weight } from '../../nn/quantized.js';
 import type { Device } from '../../tensor/index.js';
 import { redoesOn } from '../../tensor/redo.js';
 import { attentionScratch, logitsHeld, productScratch, scoresHeld } from './kernels.js';
+import { F32 } from './ledger.js';
 import type { Shards } from './shards.js';
 import type { Tape, Value } from './tape.js';
-
-const F32 = 4;
 
 export interface Pass {
   readonly device: Device;

@@ -6,7 +6,7 @@ import type { TrainOptions } from '../job-options.js';
 import { described, flagHelp, positive, wholeFrom } from '../option-types.js';
 import { TRAIN_SCHEMA, trainSettings } from '../options.js';
 import { badOption, parseOptions } from '../parse-options.js';
-import { choosePlacement } from '../placement.js';
+import { choosePlacement, defaultPrecision } from '../placement.js';
 import { checkRanks } from '../session.js';
 import { splitExamples } from '../split.js';
 import { sumOf } from './ledger.js';
@@ -57,7 +57,7 @@ function runOf(options: PlanOptions): { run: Run; memory: number | undefined } {
   if (device === 'cpu' && transport === 'nccl') throw badOption('--transport nccl needs --device cuda');
   if (ranks % hosts !== 0) throw badOption(`--hosts ${hosts} must divide the number of ranks, which is ${ranks}`);
   const { hosts: _, memory: __, ...given } = options;
-  const precision = settings.precision ?? (device === 'cuda' ? 'bf16' : 'f32');
+  const precision = settings.precision ?? defaultPrecision(device);
   const anywhere = { data: settings.data ?? '-', out: '-', device: 'cpu', transport: 'auto', ranks: 1, precision };
   const checked = trainSettings({ ...given, ...anywhere } as TrainOptions, () => undefined);
   const replicas = checked.replicas === 'hosts' ? hosts : checked.replicas;

@@ -1,3 +1,6 @@
+/** The bytes of one element. */
+export const F32 = 4;
+
 const NOTHING = {
   weights: 0,
   masters: 0,

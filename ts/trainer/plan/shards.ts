@@ -7,10 +7,8 @@ import { Nf4Weight } from '../../nn/quantized.js';
 import type { Device } from '../../tensor/index.js';
 import { NF4_BLOCK, NF4_WORDS } from '../../tensor/ops/nf4.js';
 import { sizeOf } from '../../tensor/tensor.js';
-import { type Ledger, sumOf } from './ledger.js';
+import { F32, type Ledger, sumOf } from './ledger.js';
 import type { ParameterUse, Tape, Value } from './tape.js';
-
-const F32 = 4;
 
 export interface Layout {
   readonly ranks: number;

@@ -3,12 +3,10 @@ import type { Decoder } from '../../models/decoder.js';
 import { algorithmOf } from '../optimization.js';
 import type { TrainSettings } from '../options.js';
 import { Activations } from './activations.js';
-import { type Breakdown, Ledger, sumOf } from './ledger.js';
+import { type Breakdown, F32, Ledger, sumOf } from './ledger.js';
 import { type Layout, Shards } from './shards.js';
 import { Tape } from './tape.js';
 import type { Workload } from './workload.js';
-
-const F32 = 4;
 
 export interface StepCost {
   /** At the moment with the most. */
