@@ -64,6 +64,8 @@ impl View {
 
     /// Puts the block of `source` under this view and all others of its storage.
     pub fn refill_storage(&self, source: &Tensor) -> Result<()> {
+        // A block's bounds are those of its own type. Under another, they would let an index skip its range check.
+        ensure!(source.dtype == self.dtype, DType, "{source:?} cannot refill a storage of {}", self.dtype);
         let same_device = std::ptr::addr_eq(source.device(), self.device());
         let fits = source.offset == 0 && source.block.bytes() == self.storage.bytes;
         ensure!(same_device && fits, Shape, "{source:?} cannot refill a storage of {} bytes", self.storage.bytes);

@@ -13,7 +13,8 @@ pub mod ops;
 pub mod random;
 mod tensor;
 
-pub use device::{Block, Device, DeviceRef, Download, MemoryUse};
+use device::Block;
+pub use device::{Device, DeviceRef, Download, MemoryUse};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use free_ranges::{FreeRanges, describe_bytes};
