@@ -123,8 +123,9 @@ fn queue_copy(host: usize, device: usize, bytes: usize, stream: CUstream, is_upl
     require!(is_pinned, CUDA_ERROR_INVALID_VALUE, "an asynchronous copy with host memory that is not pinned");
     require!(machine.memory.holds(device, bytes), CUDA_ERROR_INVALID_VALUE, "a copy reaches outside every allocation");
     machine.queue(stream as usize, move |memory, _| {
-        let (device, host) =
-            (memory.bytes("a copy", device, bytes)?, unsafe { std::slice::from_raw_parts_mut(host as *mut u8, bytes) });
+        let device = memory.bytes("a copy", device, bytes)?;
+        // SAFETY: the range is pinned, which is never freed, and the caller leaves it alone until the copy has run.
+        let host = unsafe { std::slice::from_raw_parts_mut(host as *mut u8, bytes) };
         if is_upload {
             device.copy_from_slice(host)
         } else {

@@ -18,7 +18,10 @@ const MAX_ARGUMENT_BYTES: usize = 4096;
 const FIBER_STACK_BYTES: usize = 1024 * ((64 << 10) + 320);
 
 /// The fibers' stacks. One kernel runs at a time.
-static STACKS: LazyLock<usize> = LazyLock::new(|| unsafe { libc::calloc(FIBER_STACK_BYTES, 1) } as usize);
+static STACKS: LazyLock<usize> = LazyLock::new(|| {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::calloc(FIBER_STACK_BYTES, 1) as usize }
+});
 
 /// As in `runtime.hpp`.
 #[repr(C)]

@@ -5,8 +5,8 @@
 //! for a result, and streams then advance in a seeded order.
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 #![allow(non_snake_case, clippy::too_many_arguments)]
-// Nearly every statement here follows a pointer that the caller vouches for, as NVIDIA's manuals describe.
-#![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks, clippy::missing_safety_doc)]
+// An unsafe function here asks of its pointers and handles what NVIDIA's manual asks for the function of its name.
+#![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)]
 
 mod blas;
 mod driver;
@@ -61,6 +61,7 @@ macro_rules! export_table {
             $(#[unsafe(no_mangle)]
             #[allow(unused_unsafe)]
             unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+                // SAFETY: the caller keeps to NVIDIA's manual.
                 crate::Returned::raw(unsafe { super::$name($($argument),*) })
             })+
         }

@@ -31,8 +31,10 @@ pub struct Memory {
 impl Memory {
     pub fn new() -> Self {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a fresh mapping touches no existing memory.
         let start = unsafe { libc::mmap(std::ptr::null_mut(), Self::reach() + PAGE, libc::PROT_NONE, flags, -1, 0) };
         assert!(start != libc::MAP_FAILED, "no address space for the simulated GPU");
+        // SAFETY: the advice changes no content.
         unsafe { libc::madvise(start, Self::reach() + PAGE, libc::MADV_HUGEPAGE) };
         let (start, (allocated, sizes, fresh)) = ((start as usize).next_multiple_of(PAGE), Default::default());
         Self { start, extent: 0, allocated, used: 0, sizes, fresh, is_open: false }
@@ -49,10 +51,12 @@ impl Memory {
     pub fn set_open(&mut self, is_open: bool) {
         if std::mem::replace(&mut self.is_open, is_open) != is_open && !SETTINGS.dry {
             let access = if is_open { libc::PROT_READ | libc::PROT_WRITE } else { libc::PROT_NONE };
+            // SAFETY: the range is inside the mapping, and no slice of it outlives the work that it was made for.
             assert_eq!(unsafe { libc::mprotect(self.start as _, self.extent, access) }, 0);
-            self.fresh
-                .drain(..)
-                .for_each(|(address, bytes)| unsafe { (address as *mut u8).write_bytes(POISON, bytes) });
+            for (address, bytes) in self.fresh.drain(..) {
+                // SAFETY: memory is allocated only while it is closed, so it has just been opened.
+                unsafe { (address as *mut u8).write_bytes(POISON, bytes) };
+            }
         }
     }
 
@@ -104,6 +108,8 @@ impl Memory {
     /// For work that is running.
     pub fn bytes<'a>(&self, what: &str, address: usize, bytes: usize) -> Outcome<&'a mut [u8]> {
         require!(self.holds(address, bytes), CUDA_ERROR_ILLEGAL_ADDRESS, "{what} reaches outside every allocation");
+        // SAFETY: the range is allocated, and open while work runs. One item runs at a time, and uses one such slice
+        // at a time.
         Ok(if bytes == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(address as *mut u8, bytes) } })
     }
 }

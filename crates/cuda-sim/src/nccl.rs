@@ -12,7 +12,7 @@ use shardline_cuda::api::nccl::*;
 use shardline_cuda::api::text;
 
 use crate::machine::{Item, machine};
-use crate::nccl_launch::{Call, Kind, Launch};
+use crate::nccl_launch::{Call, Kind, Launch, adder};
 use crate::{Outcome, refuse, require};
 
 shardline_cuda::nccl_functions!(crate::export_table);
@@ -180,7 +180,7 @@ fn ncclGroupEnd() -> Outcome {
     Err(IN_PROGRESS)
 }
 
-unsafe fn add(
+unsafe fn add_call(
     kind: Kind,
     [from, to]: [*const c_void; 2],
     count: usize,
@@ -204,9 +204,9 @@ unsafe fn add(
     ncclGroupEnd()
 }
 
-fn check_sum(op: ncclRedOp_t) -> Outcome {
+fn check_sum(op: ncclRedOp_t, dtype: ncclDataType_t) -> Outcome {
     require!(op == ncclRedOp_t::ncclSum, ncclInvalidArgument, "only sums are simulated");
-    Ok(())
+    adder(dtype).map(drop)
 }
 
 unsafe fn ncclAllGather(
@@ -217,7 +217,7 @@ unsafe fn ncclAllGather(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    add(Kind::AllGather, [from, to], count, dtype, comm, stream)
+    add_call(Kind::AllGather, [from, to], count, dtype, comm, stream)
 }
 
 unsafe fn ncclAllReduce(
@@ -229,8 +229,8 @@ unsafe fn ncclAllReduce(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    check_sum(op)?;
-    add(Kind::AllReduce, [from, to], count, dtype, comm, stream)
+    check_sum(op, dtype)?;
+    add_call(Kind::AllReduce, [from, to], count, dtype, comm, stream)
 }
 
 unsafe fn ncclReduceScatter(
@@ -242,8 +242,8 @@ unsafe fn ncclReduceScatter(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    check_sum(op)?;
-    add(Kind::ReduceScatter, [from, to], count, dtype, comm, stream)
+    check_sum(op, dtype)?;
+    add_call(Kind::ReduceScatter, [from, to], count, dtype, comm, stream)
 }
 
 unsafe fn ncclBroadcast(
@@ -255,7 +255,7 @@ unsafe fn ncclBroadcast(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    add(Kind::Broadcast(root as usize), [from, to], count, dtype, comm, stream)
+    add_call(Kind::Broadcast(root as usize), [from, to], count, dtype, comm, stream)
 }
 
 unsafe fn ncclSend(
@@ -266,7 +266,7 @@ unsafe fn ncclSend(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    add(Kind::Send(peer as usize), [from, std::ptr::null()], count, dtype, comm, stream)
+    add_call(Kind::Send(peer as usize), [from, std::ptr::null()], count, dtype, comm, stream)
 }
 
 unsafe fn ncclRecv(
@@ -277,5 +277,5 @@ unsafe fn ncclRecv(
     comm: ncclComm_t,
     stream: cudaStream_t,
 ) -> Outcome {
-    add(Kind::Receive(peer as usize), [std::ptr::null(), to], count, dtype, comm, stream)
+    add_call(Kind::Receive(peer as usize), [std::ptr::null(), to], count, dtype, comm, stream)
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use shardline_cuda::api::nccl::ncclDataType_t::{self, *};
-use shardline_cuda::api::nccl::sys::ncclResult_t::{ncclInvalidUsage, ncclRemoteError};
+use shardline_cuda::api::nccl::sys::ncclResult_t::{ncclInvalidArgument, ncclInvalidUsage, ncclRemoteError};
 
 use crate::memory::Memory;
 use crate::nccl::{Communicator, publish};
@@ -83,6 +83,19 @@ fn add<T: Pod>(sums: &mut [u8], terms: &[u8], plus: impl Fn(T, T) -> T) {
     }
 }
 
+/// Adds terms to their sums.
+type Adder = fn(&mut [u8], &[u8]);
+
+pub fn adder(dtype: ncclDataType_t) -> Outcome<Adder> {
+    match dtype {
+        ncclFloat32 => Ok(|sums, terms| add::<f32>(sums, terms, |a, b| a + b)),
+        ncclFloat64 => Ok(|sums, terms| add::<f64>(sums, terms, |a, b| a + b)),
+        ncclInt32 => Ok(|sums, terms| add(sums, terms, i32::wrapping_add)),
+        ncclInt64 => Ok(|sums, terms| add(sums, terms, i64::wrapping_add)),
+        _ => Err(refuse(ncclInvalidArgument as u32, format!("sums of {dtype:?} are not simulated"))),
+    }
+}
+
 pub struct Launch {
     comm: &'static Communicator,
     calls: Vec<Call>,
@@ -142,15 +155,11 @@ impl Launch {
                 message.split_off(..length).expect("a whole message"),
                 memory.bytes("NCCL's output", call.to, call.extents(self.comm.size)[1])?,
             );
-            match (call.kind, call.dtype) {
-                (Kind::AllGather, _) => output[peer * length..][..length].copy_from_slice(part),
-                (Kind::Broadcast(_) | Kind::Receive(_), _) => output[..length].copy_from_slice(part),
+            match call.kind {
+                Kind::AllGather => output[peer * length..][..length].copy_from_slice(part),
+                Kind::Broadcast(_) | Kind::Receive(_) => output[..length].copy_from_slice(part),
                 _ if is_first => output.copy_from_slice(part),
-                (_, ncclFloat32) => add::<f32>(output, part, |a, b| a + b),
-                (_, ncclFloat64) => add::<f64>(output, part, |a, b| a + b),
-                (_, ncclInt32) => add(output, part, i32::wrapping_add),
-                (_, ncclInt64) => add(output, part, i64::wrapping_add),
-                (_, dtype) => unimplemented!("sums of {dtype:?}"),
+                _ => adder(call.dtype)?(output, part),
             }
         }
         Ok(())

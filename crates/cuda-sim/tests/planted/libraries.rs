@@ -108,10 +108,14 @@ fn connect(trial: &Trial, name: &str) -> ncclComm_t {
 
 /// Starts a sum of ones, and returns where it goes.
 fn start_sum(gpu: &Gpu, comm: ncclComm_t, count: usize) -> u64 {
+    start_sum_as(ncclDataType_t::ncclFloat32, gpu, comm, count)
+}
+
+fn start_sum_as(dtype: ncclDataType_t, gpu: &Gpu, comm: ncclComm_t, count: usize) -> u64 {
     let (from, to) = (gpu.upload(&[1.0; 2]), gpu.allocate(2));
-    let (single, sum) = (ncclDataType_t::ncclFloat32, ncclRedOp_t::ncclSum);
+    let sum = ncclRedOp_t::ncclSum;
     unsafe {
-        call!(Nccl::get().unwrap(), ncclAllReduce(from as _, to as _, count, single, sum, comm, gpu.stream.cast()))
+        call!(Nccl::get().unwrap(), ncclAllReduce(from as _, to as _, count, dtype, sum, comm, gpu.stream.cast()))
     }
     .unwrap();
     to
@@ -147,6 +151,17 @@ fn a_result_that_is_used_while_its_call_is_in_progress() {
         if !trial.has_bug {
             await_ready(comm);
         }
+        assert_eq!(gpu.download(sum, 2), [2.0; 2]);
+    });
+}
+
+#[test]
+fn a_sum_of_a_half_type() {
+    plant(PAIR, "ncclAllReduce failed", |gpu, trial| {
+        let comm = connect(trial, "id");
+        let dtype = if trial.has_bug { ncclDataType_t::ncclFloat16 } else { ncclDataType_t::ncclFloat32 };
+        let sum = start_sum_as(dtype, gpu, comm, 2);
+        await_ready(comm);
         assert_eq!(gpu.download(sum, 2), [2.0; 2]);
     });
 }
