@@ -86,6 +86,11 @@ impl dyn Control + '_ {
         self.failure().map_or(Ok(()), |failure| Err(failure.to_error()))
     }
 
+    /// This rank's index in a group that it belongs to.
+    pub(crate) fn index_in(&self, members: &[usize]) -> usize {
+        members.iter().position(|&member| member == self.rank()).expect("this rank is a member")
+    }
+
     /// Fails the job if a peer has died.
     pub(crate) fn check_peers(&self) {
         if let Some((peer, cause)) = (0..self.size()).find_map(|peer| Some((peer, self.loss_of(peer)?))) {

@@ -58,7 +58,7 @@ pub fn exit_on_second_interrupt() {
 }
 
 pub fn leave_interrupts_to_host() {
-    // SAFETY: as above; the handler that is put back is the one that was found, with the flags that it had.
+    // SAFETY: all zeros are a valid `sigaction`, and the handler is put back with the flags that it was found with.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(SIGINT, std::ptr::null(), &raw mut action);

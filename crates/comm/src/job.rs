@@ -100,8 +100,7 @@ impl Job {
         if on_host.contains(&true) || cuda.visible_gpus() < gpus_for_nccl {
             return Ok(Route::Staged(self.host_transport()?, host));
         }
-        let rank = members.iter().position(|&member| member == self.order.control.rank()).expect("a member");
-        let plan = Plan::new(collective, rank, members.len())?;
+        let plan = Plan::new(collective, self.order.control.index_in(members), members.len())?;
         let nccl = self.nccl.get_or_init(|| NcclTransport::start(cuda, self.order.clone())).clone()?;
         Ok(Route::Nccl(nccl.clone(), nccl.prepare(members, plan, payload)?))
     }

@@ -1,7 +1,7 @@
 //! Transports, which move tensors between ranks, and the control channel beside them.
 //!
-//! A [`Group`] is a list of ranks of one job. Each of its collectives is first announced on the [`Control`] channel,
-//! where ranks check that they agree on it. Only then does the [`Transport`] move any tensor.
+//! A [`Group`] is a list of ranks of one job. Each of its collectives is first announced on the `Control` channel,
+//! where ranks check that they agree on it. Only then does the `Transport` move any tensor.
 
 mod collectives;
 mod control;
@@ -19,15 +19,19 @@ mod span;
 mod staged;
 pub mod start;
 mod tcp;
+mod tether;
 mod transport;
 mod watchdog;
 
-pub use control::{Control, Failure};
+pub use control::Failure;
 pub use group::Group;
 pub use interrupt::{exit_on_second_interrupt, leave_interrupts_to_host};
 pub use job::GpuRoute;
 pub use mpi::MpiLibrary;
 pub use queue::Work;
 pub use shm::run_threads;
-pub use transport::{Collective, GatherPart, ReduceOp, ReducePart, Transport};
-pub use watchdog::DEFAULT_TIMEOUT;
+pub use tether::die_with_parent;
+pub use transport::{ReduceOp, ReducePart};
+
+use control::Control;
+use transport::{Collective, GatherPart, Transport};

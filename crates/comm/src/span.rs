@@ -41,7 +41,8 @@ impl<'a> Span<'a> {
     }
 
     pub fn read(self) -> &'a [u8] {
-        // SAFETY: the owner keeps the range alive, and nothing writes a collective's inputs while it runs.
+        // SAFETY: the owner keeps the range alive. A collective's caller leaves its tensors alone until the end, and a
+        // transport reads what it has written itself only once that is complete.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.bytes) }
     }
 

@@ -1,6 +1,8 @@
 use std::str::FromStr;
 
-use shardline_core::{Error, Result, Tensor, error};
+use shardline_core::{DType, Error, Result, Tensor, error};
+
+use crate::fold::Folding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReduceOp {
@@ -47,6 +49,19 @@ pub struct ReducePart {
     pub accumulate: bool,
     /// Whether NCCL too must add in the order of the members. It then only moves the terms.
     pub ordered: bool,
+}
+
+impl ReducePart {
+    /// How many elements of the shard are not padding, on the member at index `rank`.
+    pub(crate) fn own_length(&self, rank: usize) -> usize {
+        self.length.saturating_sub(rank * self.shard.len()).min(self.shard.len())
+    }
+
+    pub(crate) fn folding(&self) -> Folding {
+        // Only f32 parts can be absent.
+        let source = self.full.as_ref().map_or(DType::F32, Tensor::dtype);
+        Folding { source, target: self.shard.dtype(), op: ReduceOp::Sum, accumulate: self.accumulate }
+    }
 }
 
 /// A collective whose arguments have been checked. Roots and counts go by index in the group.

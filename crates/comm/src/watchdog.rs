@@ -17,7 +17,7 @@ use crate::control::lock;
 use crate::notice::Notice;
 use crate::order::{Announced, Order, brief};
 
-pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Time counts in ticks of at most this, so that a job that was suspended as a whole does not time out on waking.
 const LONGEST_TICK: Duration = Duration::from_secs(2);

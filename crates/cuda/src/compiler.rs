@@ -84,7 +84,7 @@ pub fn compile(name: &str, source: &str, capability: i32) -> Result<Compiled> {
         call!(nvrtc, nvrtcCreateProgram(&mut handle, main.1[0], main.1[1], count, headers.1.as_ptr(), names.1.as_ptr()))
     }?;
     let program = Program(nvrtc, handle);
-    // SAFETY: as above.
+    // SAFETY: the program is alive, and the list has as many options as its count.
     let status = unsafe { (nvrtc.nvrtcCompileProgram)(handle, options.1.len() as i32, options.1.as_ptr()) };
     let log = program.output(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
     let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();

@@ -119,7 +119,8 @@ impl Staging {
         let Some(slot) = (1..=SLOT_BYTES).contains(&bytes).then(|| lock(&self.free_slots).pop()).flatten() else {
             return Ok(None);
         };
-        queue_copy_down(self.compute, slot, address, bytes)?;
+        // SAFETY: the slot was free, and holds `bytes`. It is read only once the mark has passed.
+        unsafe { queue_copy_down(self.compute, slot, address, bytes) }?;
         Ok(Some(SmallDownload { staging: self, slot, bytes, mark: self.mark()? }))
     }
 }
@@ -146,9 +147,11 @@ impl Drop for SmallDownload {
     }
 }
 
-fn queue_copy_down(stream: Stream, pinned: usize, address: usize, bytes: usize) -> Result<()> {
+/// # Safety
+/// `pinned` has room for `bytes`, and the host leaves them alone until the copy has ended.
+unsafe fn queue_copy_down(stream: Stream, pinned: usize, address: usize, bytes: usize) -> Result<()> {
     DOWNLOADED_BYTES.add(bytes);
-    // SAFETY: callers give pinned memory of at least that size, which they alone use.
+    // SAFETY: the caller's promise.
     unsafe { call!(stream.context.driver()?, cuMemcpyDtoHAsync_v2(pinned as _, address as u64, bytes, stream.raw()?)) }
 }
 
@@ -161,7 +164,8 @@ fn copy_down(
 ) -> Result<()> {
     let slab = lock(slab);
     for (index, chunk) in bytes.chunks_mut(SLAB_BYTES).enumerate() {
-        queue_copy_down(stream, *slab, address + index * SLAB_BYTES, chunk.len())?;
+        // SAFETY: no chunk is larger than the slab, which stays locked.
+        unsafe { queue_copy_down(stream, *slab, address + index * SLAB_BYTES, chunk.len()) }?;
         wait()?;
         // SAFETY: the slab is locked, and the copy into it has ended.
         chunk.copy_from_slice(unsafe { std::slice::from_raw_parts(*slab as *const u8, chunk.len()) });

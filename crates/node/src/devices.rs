@@ -8,7 +8,7 @@ use crate::boundary::{DeviceName, Result, guard, size};
 
 static CPU: LazyLock<core::Result<&'static Cpu>> = LazyLock::new(|| {
     let isa = Isa::choose(std::env::var("SHARDLINE_SIMD").ok().as_deref())?;
-    Cpu::start(isa, std::thread::available_parallelism().map_or(1, usize::from))
+    Cpu::start(isa, core_count() as usize)
 });
 
 pub fn cpu() -> core::Result<&'static Cpu> {
@@ -21,6 +21,12 @@ pub fn device(name: &str) -> core::Result<DeviceRef> {
         "cuda" => Ok(crate::cuda::cuda()?),
         _ => Err(error!(Device, "there is no device {name:?}; use \"cpu\" or \"cuda\"")),
     }
+}
+
+/// The cores that this process may use. Unlike Node's count, it heeds a container's quota on every version.
+#[napi]
+pub fn core_count() -> u32 {
+    std::thread::available_parallelism().map_or(1, usize::from) as u32
 }
 
 #[napi(object)]

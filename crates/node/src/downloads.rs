@@ -1,32 +1,30 @@
-//! Downloads that are started now and read later. They are held by number, like collectives in flight.
+//! Downloads that are started now and read later.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::cell::RefCell;
 
 use napi::bindgen_prelude::Uint8Array;
 use napi_derive::napi;
 use shardline_core::{Download, ensure, error};
 
 use crate::boundary::{Handle, Result, guard, tensor};
+use crate::numbered::Numbered;
 
 pub type DownloadHandle = f64;
 
 thread_local! {
-    static DOWNLOADS: RefCell<HashMap<u64, Download>> = RefCell::default();
-    static ISSUED: Cell<u64> = const { Cell::new(0) };
+static DOWNLOADS: RefCell<Numbered<Download>> = RefCell::default();
 }
 
 fn take(download: DownloadHandle) -> Option<Download> {
-    DOWNLOADS.with_borrow_mut(|downloads| downloads.remove(&(download as u64)))
+    DOWNLOADS.with_borrow_mut(|downloads| downloads.remove(download))
 }
 
 #[napi]
 pub fn start_download(source: Handle) -> Result<DownloadHandle> {
     guard(|| {
-        let (source, number) = (tensor(source)?, ISSUED.replace(ISSUED.get() + 1));
+        let source = tensor(source)?;
         let download = source.device().start_download(&source)?;
-        DOWNLOADS.with_borrow_mut(|downloads| downloads.insert(number, download));
-        Ok(number as DownloadHandle)
+        Ok(DOWNLOADS.with_borrow_mut(|downloads| downloads.insert(download)))
     })
 }
 

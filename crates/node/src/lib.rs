@@ -1,5 +1,5 @@
-//! Node.js bindings. Every export converts its arguments, calls another crate inside [`boundary::guard`], and converts
-//! the result.
+//! Node.js bindings. An export converts its arguments, calls another crate, and converts the result. Each one that can
+//! fail does so inside [`boundary::guard`].
 
 pub mod boundary;
 pub mod comm;
@@ -7,6 +7,7 @@ pub mod cuda;
 pub mod devices;
 pub mod downloads;
 pub mod io;
+mod numbered;
 pub mod ops;
 pub mod optim;
 pub mod tensors;

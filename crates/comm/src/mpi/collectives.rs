@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use shardline_core::{DType, Result, Tensor};
+use shardline_core::{Result, Tensor};
 use shardline_cuda::call;
 
 use super::api::Handle;
@@ -60,11 +60,15 @@ impl Exchange<'_> {
             Collective::AllReduce { input, output, op } => self.all_reduce(input, output, *op, inbox),
             Collective::Reduce { input, output, root } => {
                 self.all_reduce(input, output, ReduceOp::Sum, inbox)?;
-                (self.rank != *root).then(|| zero(Span::of(output)));
+                if self.rank != *root {
+                    zero(Span::of(output));
+                }
                 Ok(())
             }
             Collective::Broadcast { input, output, root } => {
-                (self.rank == *root).then(|| copy(Span::of(input), Span::of(output)));
+                if self.rank == *root {
+                    copy(Span::of(input), Span::of(output));
+                }
                 self.broadcast(Span::of(output), *root)
             }
             Collective::AllToAll { input, output, send, receive, most_rows } => {
@@ -97,7 +101,8 @@ impl Exchange<'_> {
         }
         let (api, constants, (base, counts, places)) = (&self.session.api, self.session.api.constants, layout(&slots));
         let (byte, counts, places) = (constants.byte, counts.as_ptr(), places.as_ptr());
-        // SAFETY: as above. MPI reads the lists only while it is called, which it is not after a failure.
+        // SAFETY: the tensor outlives the call, or is leaked. MPI reads the lists only while it is called, which it
+        // is not after a failure.
         self.session.complete(self.control, |request| unsafe {
             call!(
                 api,
@@ -120,7 +125,7 @@ impl Exchange<'_> {
         let (api, byte, (from, sent, sent_at), (to, due, due_at)) =
             (&self.session.api, self.session.api.constants.byte, layout(sends), layout(receives));
         let [sent, sent_at, due, due_at] = [&sent, &sent_at, &due, &due_at].map(|list| list.as_ptr());
-        // SAFETY: as above.
+        // SAFETY: as in `fill_slots`. The inbox is leaked along with the tensors.
         self.session.complete(self.control, |request| unsafe {
             call!(api, MPI_Ialltoallv(from, sent, sent_at, byte, to, due, due_at, byte, self.communicator, request))
         })
@@ -161,15 +166,11 @@ impl Exchange<'_> {
     }
 
     fn reduce_scatter(&self, part: &ReducePart, given: &[bool], inbox: &mut Vec<u64>) -> Result<()> {
-        let ReducePart { full, length, shard, accumulate, .. } = part;
-        // Only f32 parts can be absent.
-        let (source, target, mut padding) =
-            (full.as_ref().map_or(DType::F32, Tensor::dtype), shard.dtype(), Span::of(shard));
-        let values = padding.take(length.saturating_sub(self.rank * shard.len()) * target.size());
-        let terms = full.as_ref().map_or(vec![Span::EMPTY; self.size], |full| Span::slots(full, self.size));
+        let (folding, mut padding) = (part.folding(), Span::of(&part.shard));
+        let values = padding.take(part.own_length(self.rank) * folding.target.size());
+        let terms = part.full.as_ref().map_or(vec![Span::EMPTY; self.size], |full| Span::slots(full, self.size));
         zero(padding);
-        let folding = Folding { source, target, op: ReduceOp::Sum, accumulate: *accumulate };
-        self.fold(terms, given, values, folding, shard.len() * source.size(), inbox)
+        self.fold(terms, given, values, folding, part.shard.len() * folding.source.size(), inbox)
     }
 
     fn all_reduce(&self, input: &Tensor, output: &Tensor, op: ReduceOp, inbox: &mut Vec<u64>) -> Result<()> {

@@ -46,10 +46,11 @@ impl Transport for MpiTransport {
 
     fn run(&self, members: &[usize], collective: &Collective, _: &str) -> Result<()> {
         let (Self { session, control, .. }, State { communicators, inbox }) = (self, &mut *lock(&self.state));
+        session.check_running()?;
         if !communicators.contains_key(members) {
             communicators.insert(members.into(), session.communicator(members, &**control)?);
         }
-        let rank = members.iter().position(|&member| member == control.rank()).expect("this rank is a member");
+        let rank = control.index_in(members);
         let exchange =
             Exchange { session, control: &**control, communicator: communicators[members], rank, size: members.len() };
         exchange.run(collective, inbox).inspect_err(|_| {

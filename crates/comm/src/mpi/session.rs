@@ -78,9 +78,16 @@ impl Session {
         if let Some(Ok(session)) = SESSION.get()
             && !session.is_finalized.swap(true, SeqCst)
         {
-            // SAFETY: no collective is in flight, and none follows.
+            // SAFETY: the job has waited for its collectives, and `check_running` refuses later ones.
             unsafe { (session.api.MPI_Finalize)() };
         }
+    }
+
+    /// A program's own exit handler may start a collective after `finish`, when MPI must not be called.
+    pub fn check_running(&self) -> Result<()> {
+        let has_ended = self.is_finalized.load(SeqCst);
+        ensure!(!has_ended, Transport, "this rank has left its job; run collectives before the process exits");
+        Ok(())
     }
 
     /// All ranks' `bytes`, which have one length, in a row.

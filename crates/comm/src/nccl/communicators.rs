@@ -44,7 +44,7 @@ impl Communicators {
         let (id, mut config) = (ncclUniqueId { internal: bytemuck::cast(id) }, nonblocking_config());
         // NCCL may write the handle from a thread of its own, so its place must outlive this call.
         let handle = Box::leak(Box::new(std::ptr::null_mut()));
-        // SAFETY: the config is copied during the call.
+        // SAFETY: the config is copied during the call, and the handle's place is never freed.
         let started = unsafe {
             call!(self.nccl, ncclCommInitRankConfig(handle, members.len() as i32, id, rank as i32, &mut config))
         };

@@ -91,7 +91,7 @@ impl NcclTransport {
         let queue = || {
             self.stream.wait_for(&inputs_ready)?;
             if let Some(id) = id {
-                let rank = members.iter().position(|&member| member == self.order.control.rank()).expect("a member");
+                let rank = self.order.control.index_in(members);
                 self.cuda.release_unused_memory()?;
                 lock(&self.communicators).connect(members, rank, id)?;
                 self.await_ready(None)?;

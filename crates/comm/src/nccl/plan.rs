@@ -114,7 +114,7 @@ impl Plan {
             let (to, adds) = (shard.clone(), *accumulate || index > 0);
             self.finishes.push(if adds { Finish::Add { from, to } } else { Finish::Convert { from, to } });
         }
-        let own = length.saturating_sub(rank * slot).min(slot);
+        let own = part.own_length(rank);
         self.finishes.push(Finish::Zero(shard.view(own, &[slot - own])?));
         Ok(())
     }

@@ -15,7 +15,6 @@ use std::sync::Arc;
 use shardline_core::Result;
 
 pub use segment::Segment;
-pub use system::die_with_parent;
 pub use transfer::bytes_sent;
 
 use crate::Group;

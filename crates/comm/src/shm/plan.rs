@@ -84,14 +84,11 @@ impl<'a> Round<'a> {
     }
 
     fn reduce_scatter(&mut self, part: &'a ReducePart, sources: Vec<usize>) {
-        let ReducePart { full, length, shard, accumulate, .. } = part;
-        let (target, mut padding) = (shard.dtype(), Span::of(shard));
-        // Only f32 parts can be absent.
-        let source = full.as_ref().map_or(DType::F32, Tensor::dtype);
-        let values = padding.take(length.saturating_sub(self.rank * shard.len()) * target.size());
-        let own = full.as_ref().map(|full| self.scatter(full));
-        self.fold(values, sources, own, Folding { source, target, op: ReduceOp::Sum, accumulate: *accumulate });
-        self.zero(padding, target);
+        let (folding, mut padding) = (part.folding(), Span::of(&part.shard));
+        let values = padding.take(part.own_length(self.rank) * folding.target.size());
+        let own = part.full.as_ref().map(|full| self.scatter(full));
+        self.fold(values, sources, own, folding);
+        self.zero(padding, folding.target);
     }
 
     fn all_to_all(&mut self, input: &'a Tensor, output: &'a Tensor, send: &[usize], receive: &[usize]) {

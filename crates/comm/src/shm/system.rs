@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::time::Duration;
 
 /// A new descriptor of the file that `descriptor` stands for, which child processes do not inherit.
 pub fn duplicate(descriptor: i32) -> io::Result<File> {
@@ -58,15 +57,4 @@ pub fn hold_lock(file: &File, byte: usize) -> io::Result<()> {
 /// Whether no other process holds the lock on a byte.
 pub fn is_unlocked(file: &File, byte: usize) -> bool {
     lock_request(file, libc::F_GETLK, byte).is_ok_and(|lock| lock.l_type == libc::F_UNLCK as libc::c_short)
-}
-
-/// Kills this process soon after `parent` stops being its parent, whatever its other threads are doing.
-pub fn die_with_parent(parent: u32) -> shardline_core::Result<()> {
-    crate::queue::spawn("shardline-tether", move || {
-        while std::os::unix::process::parent_id() == parent {
-            std::thread::sleep(Duration::from_millis(200));
-        }
-        // SAFETY: the call has no memory effects.
-        unsafe { libc::kill(libc::getpid(), libc::SIGKILL) };
-    })
 }

@@ -31,7 +31,7 @@ impl Transport for Endpoint {
     }
 
     fn run(&self, members: &[usize], collective: &Collective, operation: &str) -> Result<()> {
-        let rank = members.iter().position(|&member| member == self.rank).expect("this rank is a member");
+        let rank = <dyn Control>::index_in(self, members);
         for round in plan(collective, rank, members.len()) {
             Transfer { endpoint: self, members, rank, round }.finish(operation)?;
         }

@@ -25,7 +25,7 @@ macro_rules! define_table {
                 static TABLE: std::sync::OnceLock<shardline_core::Result<$table>> = std::sync::OnceLock::new();
                 let load = || {
                     crate::discovery::Library::$table.load(|found| {
-                        // SAFETY: a test checks each of these signatures against NVIDIA's headers.
+                        // SAFETY: these are the signatures in NVIDIA's headers, as `npm run check:nvidia` checks.
                         Ok(Self { path: found.path.clone(), $($name: unsafe { found.function(stringify!($name))? },)+ })
                     })
                 };

@@ -1,12 +1,17 @@
 //! Each op's launches. Structs with `repr(C)` mirror those of the same names in the kernels.
 
+mod activation;
 mod arrange;
 mod attention;
 mod elementwise;
+mod embedding;
 mod experts;
-mod layers;
+mod nf4;
+mod norm;
 mod products;
+mod random;
 mod reduce;
+mod rotary;
 mod update;
 
 use shardline_core::ops::{general::GeneralKernels, layers::LayerKernels};

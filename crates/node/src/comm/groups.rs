@@ -119,9 +119,3 @@ pub fn exchange<'env>(
     };
     guard(|| group.exchange(&label, bytes)?.into_iter().map(copy).collect())
 }
-
-/// The cores that this process may use. Unlike Node's count, it heeds a container's quota on every version.
-#[napi]
-pub fn core_count() -> u32 {
-    std::thread::available_parallelism().map_or(1, usize::from) as u32
-}

@@ -1,8 +1,8 @@
-//! The launcher's hold on a job's shared memory.
+//! What a launcher needs: a hold on the job's shared memory, and ways to end its ranks.
 
 use napi::bindgen_prelude::External;
 use napi_derive::napi;
-use shardline_comm::shm::{self, Segment};
+use shardline_comm::shm::Segment;
 use shardline_core::{self as core, error};
 
 use crate::boundary::{Result, guard, size};
@@ -54,7 +54,7 @@ pub fn close_job(job: &mut External<NativeJob>) -> Result<()> {
 /// Kills this process once the process `parent` has ended.
 #[napi]
 pub fn die_with_parent(parent: u32) -> Result<()> {
-    guard(|| shm::die_with_parent(parent))
+    guard(|| shardline_comm::die_with_parent(parent))
 }
 
 /// Call this after adding a listener for SIGINT.

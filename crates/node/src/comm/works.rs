@@ -1,36 +1,33 @@
-//! Collectives in flight. They are held by number, since a loop that never yields would pile up externals.
+//! Collectives in flight.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::cell::RefCell;
 
 use napi_derive::napi;
 use shardline_comm::Work;
 use shardline_core::{Tensor, error};
 
 use crate::boundary::{Handle, Result, guard, register};
+use crate::numbered::Numbered;
 
 pub type WorkHandle = f64;
 /// A collective and its results.
 type InFlight = (Work, Vec<Tensor>);
 
 thread_local! {
-    static WORKS: RefCell<HashMap<u64, InFlight>> = RefCell::default();
-    static ISSUED: Cell<u64> = const { Cell::new(0) };
+static WORKS: RefCell<Numbered<InFlight>> = RefCell::default();
 }
 
 pub fn hold(work: InFlight) -> WorkHandle {
-    let number = ISSUED.replace(ISSUED.get() + 1);
-    WORKS.with_borrow_mut(|works| works.insert(number, work));
-    number as WorkHandle
+    WORKS.with_borrow_mut(|works| works.insert(work))
 }
 
 fn take(work: WorkHandle) -> Option<InFlight> {
-    WORKS.with_borrow_mut(|works| works.remove(&(work as u64)))
+    WORKS.with_borrow_mut(|works| works.remove(work))
 }
 
 #[napi]
 pub fn is_work_done(work: WorkHandle) -> Result<bool> {
-    guard(|| Ok(WORKS.with_borrow(|works| works.get(&(work as u64)).is_none_or(|(work, _)| work.is_done()))))
+    guard(|| Ok(WORKS.with_borrow(|works| works.get(work).is_none_or(|(work, _)| work.is_done()))))
 }
 
 /// Waits, hands over the results and closes the work.
