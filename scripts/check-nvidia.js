@@ -1,10 +1,8 @@
 // Checks the CUDA back end and its simulator against NVIDIA's own files. It needs pip and g++, and no GPU.
-import { execFileSync } from 'node:child_process';
-import { existsSync, mkdtempSync, readdirSync, renameSync, rmSync, writeFileSync } from 'node:fs';
-import { homedir, tmpdir } from 'node:os';
+import { existsSync, readdirSync, renameSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { declarationChecks } from './nvidia/declarations.js';
-import { ROOT, run } from './shell.js';
+import { CACHE, hostTriple, ROOT, run, scratchFolder } from './shell.js';
 
 const WHEELS = [
   'nvidia-cuda-nvrtc==13.0.88',
@@ -18,7 +16,7 @@ const WHEELS = [
 ];
 const CAPABILITIES = ['80', '90', '100'];
 
-const site = join(process.env.XDG_CACHE_HOME ?? join(homedir(), '.cache'), 'shardline', 'nvidia-13.0');
+const site = join(CACHE, 'nvidia-13.0');
 if (!existsSync(site)) {
   run('python3', [
     '-m',
@@ -46,8 +44,7 @@ const sources = ['crates/cuda/kernels', 'crates/cuda-sim/host'].flatMap((folder)
 );
 run(join(site, 'clang_format/data/bin/clang-format'), ['--dry-run', '--Werror', ...sources]);
 
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-nvidia-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('nvidia');
 const includes = [...roots, join(site, 'cutlass_library/source')].map((root) => join(root, 'include'));
 const flags = [
   '-std=c++17',
@@ -63,6 +60,5 @@ console.log(`${functions} signatures and ${constants} constants match NVIDIA's h
 run('g++', [...flags, join(ROOT, 'scripts/nvidia/fragments.cpp'), '-o', join(scratch, 'fragments')]);
 run(join(scratch, 'fragments'), []);
 
-const host = execFileSync('rustc', ['--print', 'host-tuple'], { encoding: 'utf8' }).trim();
-const example = ['--release', '--target', host, '--quiet', '-p', 'shardline-cuda', '--example', 'compile_kernels'];
-run('cargo', ['run', ...example, '--', ...CAPABILITIES]);
+const example = ['-p', 'shardline-cuda', '--example', 'compile_kernels'];
+run('cargo', ['run', '--release', '--target', hostTriple(), '--quiet', ...example, '--', ...CAPABILITIES]);

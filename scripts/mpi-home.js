@@ -1,5 +1,5 @@
-import { homedir } from 'node:os';
 import { join } from 'node:path';
+import { CACHE } from './shell.js';
 
 /** Where scripts/install-launchers puts Open MPI, MPICH and torchrun for the tests. */
-export const MPI_HOME = join(process.env.XDG_CACHE_HOME ?? join(homedir(), '.cache'), 'shardline', 'mpi');
+export const MPI_HOME = join(CACHE, 'mpi');

@@ -1,9 +1,9 @@
 // Runs the Rust tests, the TypeScript ones on the CPU, the collectives' again under each MPI, and those for GPUs on the
 // simulator. Arguments go to ava, which then runs only once, on the CPU.
-import { execFileSync, spawnSync } from 'node:child_process';
+import { spawnSync } from 'node:child_process';
 import { hasMpi, MPIS } from '../__test__/support/launchers.js';
 import { ACROSS_HOSTS, GPU_SUITES, ON_HOPPER } from './gpu/suites.js';
-import { run } from './shell.js';
+import { hostTriple, run } from './shell.js';
 
 const args = process.argv.slice(2);
 const withVariables = (variables) => Object.entries(variables).map(([name, value]) => `${name}=${value}`);
@@ -13,13 +13,12 @@ const canSimulate = process.platform === 'linux' && process.arch === 'x64' && !s
 const simulates = canSimulate || process.env.SHARDLINE_TEST_REQUIRE_ALL === '1';
 
 // The addon is built for an explicit target, so naming it here reuses the compiled dependencies.
-const host = execFileSync('rustc', ['--print', 'host-tuple'], { encoding: 'utf8' }).trim();
 run('cargo', [
   'test',
   '--release',
   '--workspace',
   '--target',
-  host,
+  hostTriple(),
   '--quiet',
   ...(simulates ? [] : ['--exclude', 'shardline-cuda-sim']),
 ]);

@@ -10,6 +10,7 @@ import { Tokenizer, writeByteTokenizer } from '../../dist/models/tokenizer.js';
 import { generateText } from '../../dist/trainer/sample.js';
 import { byteTokenizer, turns } from '../data/load.js';
 import { CLI, cli, hashesOf, tinyRun, writeModel, writeRows } from '../trainer/support.js';
+import { readJson } from './support.js';
 
 /** Unlike the byte tokenizer's own template, it closes a turn with <|start|>, which is not EOS. */
 const TEMPLATE =
@@ -22,8 +23,6 @@ const SIZES = {
   attention_dropout: 0,
   max_position_embeddings: 64,
 };
-
-const readJson = (...path) => JSON.parse(readFileSync(join(...path), 'utf8'));
 
 async function textOf(options) {
   let text = '';

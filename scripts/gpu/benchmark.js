@@ -1,19 +1,17 @@
 // Measures the GPU beside PyTorch, and prints rows for the table as it goes. On the simulator it is only a rehearsal.
 // Usage: node scripts/gpu/benchmark.js PYTHON
 import { spawnSync } from 'node:child_process';
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { loadDecoder, memoryUse, resetPeakMemory, saveDecoder } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
 import { beside, median } from '../bench/measure.js';
 import { writeConfig, writeRows } from '../bench/model.js';
+import { scratchFolder } from '../shell.js';
 import { kernelBandwidths } from './bandwidth.js';
 import { EXPERT_SIZE, FULL_SIZE, perStep, RATE, REHEARSAL_SIZE, STEPS, trainedSteps } from './workload.js';
 
 const isSimulated = native.gpus(true)[0].name === 'Simulated GPU';
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-gpu-benchmark-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('gpu-benchmark');
 
 const gibibytes = (bytes) => (bytes / 2 ** 30).toFixed(1);
 const print = (...row) => console.log(`row ${JSON.stringify(row)}`);

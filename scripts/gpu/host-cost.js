@@ -1,20 +1,18 @@
 // What a step of the full-size workload costs the host. Run it with scripts/with-cuda-sim: the simulator then checks
 // every call and runs none, so the times are the host's alone, without those of a real driver.
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { memoryUse, resetPeakMemory } from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
 import { median, printTable } from '../bench/measure.js';
 import { writeConfig, writeRows } from '../bench/model.js';
+import { scratchFolder } from '../shell.js';
 import { FULL_SIZE, perStep, trainedSteps } from './workload.js';
 
 const STEPS = 60;
 Object.assign(process.env, { SHARDLINE_SIM_DRY: '1', SHARDLINE_SIM_MEMORY: String(80 << 10) });
 if (native.gpus(true)[0].name !== 'Simulated GPU') throw new Error('run this with scripts/with-cuda-sim');
 
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-host-cost-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('host-cost');
 const { config, length } = FULL_SIZE;
 const model = writeConfig(join(scratch, 'model'), config);
 const data = writeRows(join(scratch, 'rows.jsonl'), 64, length, config.vocab_size);

@@ -1,12 +1,11 @@
 // Packs the built package, its tests and Node itself, for a machine that has none of them.
 import { execFileSync, spawnSync } from 'node:child_process';
-import { cpSync, existsSync, mkdtempSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { cpSync, existsSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { join, resolve } from 'node:path';
 import { parseArgs } from 'node:util';
 import { native } from '../../dist/native/index.js';
 import { problemWith } from '../../dist/trainer/placement.js';
-import { ROOT } from '../shell.js';
+import { ROOT, scratchFolder } from '../shell.js';
 
 const MOST_MEBIBYTES = 60;
 const BUNDLE = join(ROOT, 'build', 'gpu-check.tar.gz');
@@ -32,8 +31,7 @@ function packageFolders(names) {
   return [...folders];
 }
 
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-gpu-check-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('gpu-check');
 const home = join(scratch, 'gpu-check');
 const { dependencies } = JSON.parse(readFileSync(join(ROOT, 'package.json'), 'utf8'));
 const packages = packageFolders([...Object.keys(dependencies), 'ava', 'fast-check']);

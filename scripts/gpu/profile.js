@@ -1,15 +1,14 @@
 // Prints where one step of the benchmark's run spends its time on the GPU, kernel by kernel. It needs Nsight Compute.
 // Usage: node scripts/gpu/profile.js [--experts]
 import { execFileSync } from 'node:child_process';
-import { mkdtempSync, readFileSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { printTable } from '../bench/measure.js';
 import { writeConfig, writeRows } from '../bench/model.js';
+import { scratchFolder } from '../shell.js';
 import { EXPERT_SIZE, FULL_SIZE, trainedSteps } from './workload.js';
 
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-gpu-profile-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('gpu-profile');
 
 if (process.argv.includes('--steps')) {
   const size = process.argv.includes('--experts') ? EXPERT_SIZE : FULL_SIZE;

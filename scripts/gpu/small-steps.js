@@ -1,9 +1,8 @@
 // Tiny training runs that between them launch the kernels of a step, few enough for compute-sanitizer.
-import { mkdtempSync, rmSync } from 'node:fs';
-import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { train } from '../../dist/trainer/jobs.js';
 import { writeConfig, writeRows } from '../bench/model.js';
+import { scratchFolder } from '../shell.js';
 
 const CONFIG = {
   ...{ model_type: 'qwen3_moe', vocab_size: 99, hidden_size: 24, intermediate_size: 40, num_hidden_layers: 2 },
@@ -16,8 +15,7 @@ const RUNS = [
   [{ head_dim: 6, hidden_size: 21 }, 'f32'],
 ];
 
-const scratch = mkdtempSync(join(tmpdir(), 'shardline-small-steps-'));
-process.on('exit', () => rmSync(scratch, { recursive: true }));
+const scratch = scratchFolder('small-steps');
 const data = writeRows(join(scratch, 'rows.jsonl'), 2, 70, CONFIG.vocab_size);
 for (const [index, [fields, precision]] of RUNS.entries()) {
   const [model, out] = [

@@ -2,7 +2,7 @@
 import { execFileSync } from 'node:child_process';
 import { readdirSync, readFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
-import { ROOT } from '../shell.js';
+import { hostTriple, ROOT } from '../shell.js';
 
 const C_TYPES = {
   c_int: 'int',
@@ -42,8 +42,7 @@ function signatures() {
 
 /** The constants that the addon or the simulator names, with the values that cudarc gives them. */
 function constants() {
-  const host = execFileSync('rustc', ['--print', 'host-tuple'], { encoding: 'utf8' }).trim();
-  const metadata = execFileSync('cargo', ['metadata', '--format-version=1', '--filter-platform', host], {
+  const metadata = execFileSync('cargo', ['metadata', '--format-version=1', '--filter-platform', hostTriple()], {
     cwd: ROOT,
     maxBuffer: 2 ** 28,
   });
