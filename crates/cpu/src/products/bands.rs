@@ -9,7 +9,7 @@ use super::tile::{Base, TILE_ROWS, Target, multiply_packed};
 use crate::Isa;
 
 /// The rows that are fetched while those before them are computed.
-const BAND_ROWS: usize = 4 * TILE_ROWS;
+pub const BAND_ROWS: usize = 4 * TILE_ROWS;
 /// The last bands of a block fetch the next one. Any earlier, it would only crowd the cache.
 const FETCHING_BANDS: usize = 8;
 
@@ -21,7 +21,18 @@ pub struct Block<'a> {
     pub stride: usize,
 }
 
+/// What the start of a block reads and writes.
+#[derive(Clone, Copy, Default)]
+pub struct Upcoming {
+    pub right: Region,
+    pub first_band: [Region; 2],
+}
+
 impl Block<'_> {
+    pub fn upcoming(&self) -> Upcoming {
+        Upcoming { right: self.right.region(), first_band: self.regions(0) }
+    }
+
     /// # Safety
     /// These rows of the output are in bounds, and nothing else uses them while the target does.
     pub unsafe fn target<'b>(&self, rows: Range<usize>, base: Base<'b>) -> Target<'b> {
@@ -50,15 +61,13 @@ impl Block<'_> {
     ///
     /// # Safety
     /// The output is in bounds, and nothing else uses it during the call.
-    pub unsafe fn multiply(&self, isa: Isa, packed: &mut [f32], base: Base, next: Option<&Self>) {
+    pub unsafe fn multiply(&self, isa: Isa, packed: &mut [f32], base: Base, next: Upcoming) {
         pack(isa, &self.right, packed, Layout::Panels);
         let bands = self.bands();
         let early = bands.saturating_sub(FETCHING_BANDS);
         for band in 0..bands {
-            let later = if band + 1 < bands { Some(self.regions(band + 1)) } else { next.map(|next| next.regions(0)) };
-            let [left, out] = later.unwrap_or_default();
-            let right =
-                next.filter(|_| band >= early).map(|next| next.right.region().share(band - early, bands - early));
+            let [left, out] = if band + 1 < bands { self.regions(band + 1) } else { next.first_band };
+            let right = (band >= early).then(|| next.right.share(band - early, bands - early));
             let (rows, ahead) = (self.rows(band), Ahead::new([right.unwrap_or_default(), left, out]));
             // SAFETY: the caller's promise.
             let target = unsafe { self.target(rows.clone(), base) };

@@ -1,10 +1,12 @@
 //! Shares a batch of matrix products among the threads.
 
 use std::cmp::Reverse;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use shardline_core::ops::products::{Batch, Factor, Part};
 use shardline_core::{DType, Result};
 
+use super::bands::Upcoming;
 use super::blocked::{Needs, Product};
 use super::matrix::{Matrix, Values};
 use crate::buffer::{Output, read};
@@ -45,16 +47,25 @@ pub fn multiply(cpu: &Cpu, batch: &Batch) -> Result<()> {
         let product = product(isa, batch, index);
         let Needs { shared, per_worker } = product.needs();
         // SAFETY: the op's checks leave the output to this kernel.
-        unsafe { product.compute(&pool, &mut cpu.scratch(shared + pool.threads() * per_worker)?) };
+        unsafe { product.compute(&pool, &mut cpu.scratch(shared + pool.threads() * per_worker)?, Upcoming::default()) };
     }
     let needs = small.iter().map(|&[_, index]| product(isa, batch, index).needs());
     let Some(each) = needs.map(|needs| needs.shared + needs.per_worker).max() else { return Ok(()) };
     let (mut memory, alone) = (cpu.scratch(each * pool.threads())?, Pool::new(1)?);
     let memory = Output::from_slice(&mut memory);
-    pool.run(small.len(), |task, worker| {
-        let product = product(isa, batch, small[task][1]);
-        // SAFETY: each worker has its own memory, and the parts of a batch do not overlap in the output.
-        unsafe { product.compute(&alone, memory.slice(worker * each..(worker + 1) * each)) };
+    let claimed = AtomicUsize::new(0);
+    let claim = || small.get(claimed.fetch_add(1, Ordering::Relaxed)).map(|&[_, index]| product(isa, batch, index));
+    pool.run(pool.threads().min(small.len()), |_, worker| {
+        let mut next = claim();
+        while let Some(product) = next {
+            // A thread claims its next product early, to fetch it. It leaves the last ones, so that all end together.
+            let plenty = claimed.load(Ordering::Relaxed) + 2 * pool.threads() <= small.len();
+            next = if plenty { claim() } else { None };
+            let after = next.as_ref().map(Product::upcoming).unwrap_or_default();
+            // SAFETY: each worker has its own memory, and the parts of a batch do not overlap in the output.
+            unsafe { product.compute(&alone, memory.slice(worker * each..(worker + 1) * each), after) };
+            next = next.or_else(claim);
+        }
     });
     Ok(())
 }

@@ -11,7 +11,8 @@ use std::ops::Range;
 
 use shardline_core::{DType, Tensor};
 
-use super::bands::Block;
+use super::ahead::Region;
+use super::bands::{BAND_ROWS, Block, Upcoming};
 use super::cut::{STRIP, cut};
 use super::matrix::{Matrix, Values};
 use super::pack::{Layout, pack};
@@ -109,11 +110,20 @@ impl Product<'_> {
         fitting.clamp(STRIP, MAX_BLOCK_COLUMNS).min(self.right.columns.next_multiple_of(STRIP))
     }
 
-    /// `memory` holds the shared part of [`Self::needs`] and then a part for each of the pool's threads.
+    /// What the first block reads, for the product before this one to ask for.
+    pub fn upcoming(&self) -> Upcoming {
+        let (steps, columns) = (0..self.left.columns.min(self.run()), self.right.columns);
+        let right = self.right.part(steps.clone(), 0..columns.min(even_piece(columns, self.block_columns(), STRIP)));
+        let left = self.left.part(0..self.left.rows.min(BAND_ROWS), steps);
+        Upcoming { right: right.region(), first_band: [left.region(), Region::default()] }
+    }
+
+    /// `memory` holds the shared part of [`Self::needs`] and then a part for each of the pool's threads. `after` is
+    /// fetched toward the end.
     ///
     /// # Safety
     /// Nothing else uses this product's part of the output during the call.
-    pub unsafe fn compute(&self, pool: &Pool, memory: &mut [f32]) {
+    pub unsafe fn compute(&self, pool: &Pool, memory: &mut [f32], after: Upcoming) {
         let (Matrix { rows, columns: depth, .. }, columns) = (self.left, self.right.columns);
         if columns == 0 {
             return;
@@ -133,7 +143,7 @@ impl Product<'_> {
                 // SAFETY: each worker has its own memory, and the tasks' rectangles do not overlap.
                 unsafe {
                     let memory = private.slice(worker * needs.per_worker..(worker + 1) * needs.per_worker);
-                    self.rectangle(left.part(rows.clone(), 0..depth), first_row + rows.start, columns, memory);
+                    self.rectangle(left.part(rows.clone(), 0..depth), first_row + rows.start, columns, memory, after);
                 }
             });
         }
@@ -141,7 +151,14 @@ impl Product<'_> {
 
     /// # Safety
     /// Nothing else uses this rectangle of the output during the call.
-    unsafe fn rectangle(&self, left: Matrix, first_row: usize, columns: Range<usize>, memory: &mut [f32]) {
+    unsafe fn rectangle(
+        &self,
+        left: Matrix,
+        first_row: usize,
+        columns: Range<usize>,
+        memory: &mut [f32],
+        after: Upcoming,
+    ) {
         let (isa, rows, depth, stride, run) = (self.isa, left.rows, left.columns, self.right.columns, self.run());
         let [packed_len, bias_len, _] = self.worker_parts();
         let (packed, memory) = memory.split_at_mut(packed_len);
@@ -184,7 +201,7 @@ impl Product<'_> {
                 unsafe {
                     match self.is_thin() {
                         true => multiply_thin(isa, &block.left, &block.right, block.target(0..rows, base)),
-                        false => block.multiply(isa, packed, base, next.as_ref()),
+                        false => block.multiply(isa, packed, base, next.map_or(after, |next| next.upcoming())),
                     }
                 }
                 base = Base::Target;

@@ -117,7 +117,7 @@ fn a_transposed_left_side_gives_the_same_bits_whether_or_not_it_is_copied() {
 #[test]
 fn a_group_has_the_same_bits_whatever_the_other_groups() {
     const WIDTHS: [usize; 2] = [530, 200];
-    let counts = [3, 400, 0, 7, 8, 29, 31, 128];
+    let counts = [3, 400, 0, 7, 8, 29, 31, 128, 1, 5, 50, 0, 12];
     for cpu in devices(3) {
         let [x, dy] = WIDTHS.map(|width| random(cpu, width as u64, &[counts.iter().sum(), width], DType::F32));
         let weights = random(cpu, 1, &[counts.len(), WIDTHS[1], WIDTHS[0]], DType::F32);
