@@ -12,12 +12,19 @@ fn elements<T: Pod>(tensor: &Tensor) -> (*mut T, usize) {
     (tensor.address() as *mut T, tensor.bytes() / size_of::<T>())
 }
 
-/// The elements of a kernel's input.
+/// The elements of a kernel's input, which no task writes.
 pub fn read<T: Pod>(tensor: &Tensor) -> &[T] {
-    let (start, len) = elements(tensor);
-    // SAFETY: the tensor keeps this range alive and aligned, any bits are a valid T, and the op's checks have made sure
-    // that no output overlaps it.
-    unsafe { std::slice::from_raw_parts(start, len) }
+    read_range(tensor, 0..tensor.bytes() / size_of::<T>())
+}
+
+/// Elements that no task writes meanwhile. Other tasks may write the rest of the tensor.
+#[inline]
+pub fn read_range<T: Pod>(tensor: &Tensor, range: Range<usize>) -> &[T] {
+    let (start, len) = elements::<T>(tensor);
+    assert!(range.start <= range.end && range.end <= len);
+    // SAFETY: the tensor keeps this range alive and aligned, and any bits are a valid T. The op's checks keep outputs
+    // apart from inputs, and whoever calls `Output::slice` promises that nothing reads its range.
+    unsafe { std::slice::from_raw_parts(start.add(range.start), range.len()) }
 }
 
 /// Memory that several tasks write, each to its own ranges.

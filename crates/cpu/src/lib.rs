@@ -5,7 +5,7 @@
 //! that the cut does not change. Threads only decide who runs a task.
 
 mod allocator;
-pub mod buffer;
+mod buffer;
 mod device;
 mod general;
 mod isa;
@@ -13,8 +13,8 @@ mod layers;
 mod limit;
 mod pool;
 mod products;
-pub mod random;
-pub mod simd;
+mod random;
+mod simd;
 mod system;
 mod update;
 

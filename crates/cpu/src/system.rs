@@ -1,7 +1,7 @@
 //! The operating system's memory calls.
 
 /// The size of a huge page. Segments are aligned to it, so that the kernel can back all of them with huge pages.
-pub const HUGE_PAGE: usize = 2 << 20;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// Reserves zeroed address space for good. Pages take memory only once they are touched.
 pub fn reserve(bytes: usize, huge_pages: bool) -> Option<usize> {

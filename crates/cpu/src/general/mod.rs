@@ -11,4 +11,6 @@ mod strided;
 mod tiles;
 mod unary;
 
+pub(crate) use tiles::pieces;
+
 impl shardline_core::ops::general::GeneralKernels for crate::Cpu {}

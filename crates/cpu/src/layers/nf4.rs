@@ -1,8 +1,9 @@
 use shardline_core::ops::layers::{NF4_BLOCK, NF4_LEVELS, NF4_WORDS, Nf4Kernels};
 use shardline_core::{Result, Tensor};
 
-use super::tiles::{TASK, TILE, pieces, run_with_buffers};
+use super::tiles::{TASK, TILE, run_with_buffers};
 use crate::buffer::{Output, read};
+use crate::general::pieces;
 use crate::simd::{dispatch, produce_f32, read_f32};
 use crate::{Cpu, Isa};
 

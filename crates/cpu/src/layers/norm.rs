@@ -1,11 +1,10 @@
 use shardline_core::Result;
 use shardline_core::ops::layers::{Destination, Norm, NormBackward, NormForward, NormKernels};
 
-use super::tiles::{
-    TASK, TILE, add_to, deliver, dot, elements_of, pieces, rows_in, run_with_buffers, sum, sum_of, to_f32,
-};
+use super::tiles::{TASK, TILE, add_to, deliver, dot, elements_of, rows_in, run_with_buffers, sum, sum_of, to_f32};
 use crate::Cpu;
 use crate::buffer::Output;
+use crate::general::pieces;
 use crate::simd::{Vector, dispatch, produce_f32, read_f32};
 
 /// The backward pass cuts the rows into at most this many tasks, each with its own sums for the parameters.

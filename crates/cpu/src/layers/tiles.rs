@@ -20,12 +20,6 @@ pub fn rows_in(elements: usize, width: usize) -> usize {
     (elements / width.max(1)).max(1)
 }
 
-/// Cuts `range` into pieces of `size`.
-pub fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    let end = range.end;
-    range.step_by(size).map(move |start| start..end.min(start + size))
-}
-
 /// Cuts a range of the elements of a matrix into `(row, columns)`, with at most `TILE` columns each.
 pub fn row_pieces(mut range: Range<usize>, width: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
     std::iter::from_fn(move || {

@@ -7,7 +7,7 @@ use shardline_core::{DType, Tensor};
 
 use super::{MAX_LANES, Vector, dispatch};
 use crate::Isa;
-use crate::buffer::{Output, read};
+use crate::buffer::{Output, read_range};
 
 macro_rules! conversions {
     ($($name:ident: $from:ty => $to:ty, $load:ident, $store:ident;)+) => {
@@ -42,9 +42,9 @@ conversions! {
 pub fn copy_to_f32(isa: Isa, tensor: &Tensor, start: usize, target: &mut [f32]) {
     let range = start..start + target.len();
     match tensor.dtype() {
-        DType::F32 => target.copy_from_slice(&read(tensor)[range]),
-        DType::BF16 => bf16_to_f32(isa, &read(tensor)[range], target),
-        DType::F16 => f16_to_f32(isa, &read(tensor)[range], target),
+        DType::F32 => target.copy_from_slice(read_range(tensor, range)),
+        DType::BF16 => bf16_to_f32(isa, read_range(tensor, range), target),
+        DType::F16 => f16_to_f32(isa, read_range(tensor, range), target),
         other => unreachable!("{other} is not computed in f32"),
     }
 }
@@ -53,7 +53,7 @@ pub fn copy_to_f32(isa: Isa, tensor: &Tensor, start: usize, target: &mut [f32]) 
 #[inline]
 pub fn read_f32<'a>(isa: Isa, tensor: &'a Tensor, range: Range<usize>, buffer: &'a mut [f32]) -> &'a [f32] {
     if tensor.dtype() == DType::F32 {
-        return &read(tensor)[range];
+        return read_range(tensor, range);
     }
     let buffer = &mut buffer[..range.len()];
     copy_to_f32(isa, tensor, range.start, buffer);

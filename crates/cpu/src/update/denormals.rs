@@ -1,5 +1,6 @@
 //! The moments of a weight whose gradient stays zero decay into the denormal numbers, on which many processors are a
-//! hundred times slower. Updates therefore run in the mode that treats those as zero.
+//! hundred times slower. Updates therefore run in the mode that treats those as zero. Rust does not define what its
+//! float operations do in another mode; the compiler could fold constants as if it were off, and updates rely on none.
 
 #[cfg(target_arch = "x86_64")]
 mod control {

@@ -156,7 +156,9 @@ impl<'a> Block<'a> {
     pub fn region(&self, tensor: &Tensor) -> Region {
         let Sizes { heads, group, size, .. } = self.sizes;
         let (start, shape) = (self.rows[0] / group * group * size, [self.last - self.first + 1, group * size]);
-        Matrix::new(Values::of(tensor), start, shape, heads * size).region()
+        // By address, since other tasks may be writing the tensor.
+        let bytes = tensor.dtype().size();
+        Region::new((tensor.address() + start * bytes) as *const u8, [shape[0], shape[1] * bytes], heads * size * bytes)
     }
 
     /// The positions of the keys that any of the queries sees, tile by tile.
