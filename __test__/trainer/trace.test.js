@@ -17,6 +17,7 @@ test("--profile traces each rank's first steps, with calls inside their spans, a
       Array(5).fill(['microbatch', 'optimizer step']).flat(),
     );
     t.true(calls.some(({ name }) => name === 'attention'));
+    t.true(spans.every(({ dur, args }) => args.shortCallMicroseconds >= 0 && args.shortCallMicroseconds <= dur));
     const isInside = (call) => spans.some(({ ts, dur }) => ts <= call.ts && call.ts + call.dur <= ts + dur);
     t.true(calls.every((call) => call.pid === rank && isInside(call)));
   }

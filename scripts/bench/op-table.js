@@ -12,9 +12,11 @@ export function sharesIn(path) {
   const add = (name, time) => times.set(name, (times.get(name) ?? 0) + time);
   let total = 0;
   for (const event of traceEvents.filter((later) => later.ts >= ts + dur)) {
-    if (event.cat === 'trainer') total += event.dur;
-    else add(event.name, event.dur);
-    add('JavaScript', event.cat === 'trainer' ? event.dur : -event.dur);
+    const isOuter = event.cat === 'trainer';
+    const inAddon = isOuter ? event.args.shortCallMicroseconds : event.dur;
+    add(isOuter ? 'calls under 5 µs' : event.name, inAddon);
+    add('JavaScript', (isOuter ? event.dur : 0) - inAddon);
+    if (isOuter) total += event.dur;
   }
   return new Map([...times].map(([name, time]) => [name, time / total]));
 }

@@ -1,8 +1,7 @@
 // Finds a Python with PyTorch, transformers and PEFT, or makes one outside the project.
 import { spawnSync } from 'node:child_process';
-import { homedir } from 'node:os';
 import { join } from 'node:path';
-import { run } from '../shell.js';
+import { CACHE, run } from '../shell.js';
 
 const PACKAGES = ['torch==2.10.0', 'transformers==5.17.0', 'peft==0.22.0', 'numpy'];
 const PROBE =
@@ -11,7 +10,7 @@ const PROBE =
 const versionsIn = (python) => spawnSync(python, ['-c', PROBE], { encoding: 'utf8' }).stdout?.trim();
 
 export function findPeer(given) {
-  const environment = join(process.env.XDG_CACHE_HOME ?? join(homedir(), '.cache'), 'shardline', 'peer');
+  const environment = join(CACHE, 'peer');
   const own = join(environment, 'bin', 'python');
   for (const python of given ? [given] : [own, 'python3']) {
     const versions = versionsIn(python);

@@ -111,7 +111,7 @@ export function agree<Facts>(
   loss: Edge | undefined,
   facts: Facts,
 ): Agreement<Facts> {
-  const reach = new Reach(loss);
+  const reach = new Reach(scopes.some(({ entries }) => entries.length > 0) ? loss : undefined);
   let anchors = 0;
   for (let rounds = 1; ; rounds++) {
     const own: Report<Facts> = { scopes: scopes.map((scoped) => reportOn(scoped, reach)), facts };

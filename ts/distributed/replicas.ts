@@ -46,5 +46,5 @@ export function leaveToFirstReplica(parameters: readonly Parameter[], gradients:
 
 /** A node that applies `change` to the gradients of a backward pass, unless they are a window's. */
 export function outsideWindows(change: (gradients: Gradients) => void): Node {
-  return marker('the sum over replicas', ({ gradients }) => gradients.isPending || change(gradients));
+  return marker('the sum over replicas', ({ gradients }) => gradients.isWindow || change(gradients));
 }

@@ -133,9 +133,9 @@ export class UnitGathers {
     let present: readonly boolean[] = [];
     let regather: Node | undefined;
     const began = nextSequence();
-    const valuesRead = ({ savedStorages, recomputed }: Reach): boolean[] => {
+    const valuesRead = ({ saved: { storages, recomputed } }: Reach): boolean[] => {
       const runsAgain = recomputed.some((sequence) => sequence > began && sequence < (regather?.sequence ?? 0));
-      return [...unit.values.values()].map((value) => runsAgain || savedStorages.has(value.storage));
+      return [...unit.values.values()].map((value) => runsAgain || storages.has(value.storage));
     };
 
     const reduction: Node = this.#scoped.record(

@@ -191,6 +191,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
     let hidden = this.input.call(tokens, positions, documents.keys);
     for (const [index, layer] of this.layers.entries()) {
       using before = hidden;
+      const earlier = routings.length;
       [hidden] = layer.withParameters(() => {
         const run = (x: Tensor): Tensor => {
           const output = layer.call(x, documents);
@@ -199,7 +200,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
         };
         const after = aroundLayer ? aroundLayer({ index, layer, hidden: before, run }) : run(before);
         // A view of its own, since a callback may return its input, which is freed here.
-        return [after.reshape(after.shape), routings] as const;
+        return [after.reshape(after.shape), routings.slice(earlier)] as const;
       });
     }
     return { hidden, routings };

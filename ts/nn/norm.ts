@@ -1,5 +1,5 @@
-import type { Tensor } from '../tensor/index.js';
-import { mul } from '../tensor/ops/general.js';
+import { native } from '../native/index.js';
+import { Tensor } from '../tensor/index.js';
 import { addLayerNorm, addRmsNorm, layerNorm, rmsNorm } from '../tensor/ops/layers.js';
 import { redoable } from '../tensor/redo.js';
 import { constant } from './initializers.js';
@@ -54,7 +54,8 @@ export class Norm extends Module {
   #redoable(normed: Tensor, x: Tensor): Tensor {
     if (!this.redoes) return normed;
     // Copies, which are there even when the parameters are not gathered.
-    const inputs = (): Tensor[] => [x, ...this.parameters().map(({ value }) => mul(value.detach(), 1))];
+    const copyOf = ({ value }: Parameter): Tensor => new Tensor(native.cast(value.handle, value.dtype));
+    const inputs = (): Tensor[] => (this.bias ? [x, copyOf(this.weight), copyOf(this.bias)] : [x, copyOf(this.weight)]);
     return redoable(normed, inputs, (input, weight, bias) => this.#normalize(input, weight, bias));
   }
 }

@@ -183,7 +183,7 @@ export class Accumulator extends Owned {
   #change(count: bigint, weights: readonly number[], write: (sums: Gradients) => unknown): void {
     this.#sums ??= new Gradients({ precision: this.precision }).keep();
     const sums = this.#sums;
-    sums.isPending = true;
+    sums.isWindow = true;
     this.#broken = true;
     scope(() => void write(sums));
     this.#broken = false;

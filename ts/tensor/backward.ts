@@ -23,13 +23,17 @@ function validate(node: Node, reach: Reach): void {
 
 /** For each node, the leaves whose terms are whole once it has run. */
 function termsEndingAt(nodesInOrder: readonly Node[]): Map<Node, Leaf[]> {
-  const lastUses = new Map<Leaf, Node>();
-  for (const node of nodesInOrder) {
-    for (const input of node.definition.inputs)
-      if (input && !input.edge.node && input.edge.takesWholeTerms) lastUses.set(input.edge, node);
-  }
+  const seen = new Set<Leaf>();
   const ending = new Map<Node, Leaf[]>();
-  for (const [leaf, node] of lastUses) ending.set(node, [...(ending.get(node) ?? []), leaf]);
+  for (const node of nodesInOrder.toReversed()) {
+    const { inputs } = node.definition;
+    for (let i = 0; i < inputs.length; i++) {
+      const edge = inputs[i]?.edge;
+      if (!edge || edge.node || !edge.takesWholeTerms || seen.has(edge)) continue;
+      seen.add(edge);
+      ending.set(node, (ending.get(node) ?? []).concat(edge));
+    }
+  }
   return ending;
 }
 
@@ -70,28 +74,32 @@ class BackwardPass {
   }
 
   #visit(node: Node): void {
-    const grads = node.outputs.map((output) => this.#pending.peek(output)?.detach());
-    for (const output of node.outputs) this.#pending.delete(output);
-    if (!node.definition.runsWithoutGradient && grads.every((grad) => grad === undefined)) return;
+    const grads: (Tensor | undefined)[] = [];
+    let runs = node.definition.runsWithoutGradient;
+    for (let i = 0; i < node.outputs.length; i++) {
+      const grad = this.#pending.take(node.outputs[i] as Edge);
+      grads.push(grad);
+      runs ||= grad !== undefined;
+    }
+    if (!runs) return;
     node.recomputation?.replay();
 
-    const targets = new Map<number, GradientTarget | undefined>();
+    const targets: (GradientTarget | undefined)[] = [];
     const target = (input: number): GradientTarget | undefined => {
-      if (!targets.has(input)) targets.set(input, this.#offer(node, input));
-      return targets.get(input);
+      targets[input] ??= this.#offer(node, input);
+      return targets[input];
     };
     const rules = node.definition.rule({ grads, saved: node.restore(), target, gradients: this.gradients });
-    const results = rules.map((rule, i) => {
-      const wanted = typeof rule === 'function' && target(i);
-      return typeof rule === 'function' ? (wanted ? rule(wanted) : undefined) : rule;
-    });
+    const fresh: (Tensor | undefined)[] = [];
+    for (let i = 0; i < rules.length; i++) {
+      const rule = rules[i];
+      const wanted = typeof rule === 'function' ? target(i) : undefined;
+      const result = typeof rule === 'function' ? wanted && rule(wanted) : rule;
+      fresh.push(result?.storage === targets[i]?.existing?.storage ? undefined : result);
+    }
     // An offered view that stayed alive would make its sum look shared, and so be copied.
-    const offered = [...targets.values()].map((offer) => offer?.existing);
-    const fresh = results.map((result, i) =>
-      result?.storage === targets.get(i)?.existing?.storage ? undefined : result,
-    );
-    for (const view of offered) view?.dispose();
-    for (const [i, gradient] of fresh.entries()) if (gradient) this.#deliver(node, i, gradient);
+    for (let i = 0; i < targets.length; i++) targets[i]?.existing?.dispose();
+    for (let i = 0; i < fresh.length; i++) if (fresh[i]) this.#deliver(node, i, fresh[i] as Tensor);
   }
 
   #offer(node: Node, index: number): GradientTarget | undefined {

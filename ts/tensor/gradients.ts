@@ -17,6 +17,13 @@ export class GradientSums<Key extends Edge> {
     return this.#sums.get(edge);
   }
 
+  /** Hands the sum over to the open scope. */
+  take(edge: Key): Tensor | undefined {
+    const sum = this.#sums.get(edge);
+    this.#sums.delete(edge);
+    return sum?.join();
+  }
+
   /** The sum, if it may be changed in place. */
   exclusive(edge: Key): Tensor | undefined {
     const sum = this.#sums.get(edge);
@@ -90,7 +97,7 @@ export class Gradients extends Owned {
   /** A factor that is still to be applied to every gradient, so that an optimizer can do it in its own pass. */
   scale = 1;
   /** @internal True for a window's sums, which hold only this replica's terms. */
-  isPending = false;
+  isWindow = false;
   /** @internal */
   readonly sums: GradientSums<Leaf>;
 

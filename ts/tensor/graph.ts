@@ -108,11 +108,11 @@ export class Node {
   }
 
   save(tensors: Saved): void {
-    const saved = { ...tensors };
-    for (const name in saved) {
-      const recipe = saved[name]?.recipe;
-      if (recipe) this.#recipes.push({ name, recipe: recipe.retain() });
-      saved[name] = recipe ? undefined : saved[name]?.detach().keep();
+    const saved: Record<string, Tensor | undefined> = {};
+    for (const name in tensors) {
+      const tensor = tensors[name];
+      if (tensor?.recipe) this.#recipes.push({ name, recipe: tensor.recipe.retain() });
+      saved[name] = tensor?.recipe ? undefined : tensor?.detach().keep();
     }
     this.saved = saved;
   }
@@ -154,29 +154,52 @@ export class Node {
   }
 }
 
-/** The part of the graph that some roots reach. More roots can be added at the cost of what is new. */
+interface SavedInReach {
+  /** The storages of the tensors that the nodes saved. */
+  readonly storages: ReadonlySet<number>;
+  /** The sequence numbers of the nodes that will be recomputed. */
+  readonly recomputed: readonly number[];
+}
+
+/** The part of the graph that some roots reach. */
 export class Reach {
   readonly nodes = new Set<Node>();
-  readonly edges = new Set<Edge>();
-  /** The storages of the tensors that these nodes saved. */
-  readonly savedStorages = new Set<number>();
-  /** The sequence numbers of the nodes that will be recomputed. */
-  readonly recomputed: number[] = [];
+  readonly #root: Edge | undefined;
+  /** These are worked out when they are asked for, which most passes never do. */
+  #edges: Set<Edge> | undefined;
+  #saved: SavedInReach | undefined;
 
   constructor(root?: Edge) {
-    if (root) this.edges.add(root);
+    this.#root = root;
     if (root?.node) this.addNode(root.node);
   }
 
+  get edges(): ReadonlySet<Edge> {
+    if (this.#edges) return this.#edges;
+    const edges = new Set(this.#root ? [this.#root] : []);
+    for (const { definition } of this.nodes) for (const input of definition.inputs) if (input) edges.add(input.edge);
+    this.#edges = edges;
+    return edges;
+  }
+
+  get saved(): SavedInReach {
+    if (this.#saved) return this.#saved;
+    const [storages, recomputed] = [new Set<number>(), [] as number[]];
+    for (const { saved, recomputation, sequence } of this.nodes) {
+      for (const name in saved) if (saved[name]) storages.add(saved[name].storage);
+      if (recomputation) recomputed.push(sequence);
+    }
+    this.#saved = { storages, recomputed };
+    return this.#saved;
+  }
+
   addNode(root: Node): void {
+    this.#edges = this.#saved = undefined;
     const pending = [root];
     for (let node = pending.pop(); node; node = pending.pop()) {
       if (this.nodes.has(node)) continue;
       this.nodes.add(node);
-      for (const earlier of node.earlier) pending.push(earlier);
-      for (const input of node.definition.inputs) if (input) this.edges.add(input.edge);
-      for (const name in node.saved) if (node.saved[name]) this.savedStorages.add(node.saved[name].storage);
-      if (node.recomputation) this.recomputed.push(node.sequence);
+      for (let i = 0; i < node.earlier.length; i++) pending.push(node.earlier[i] as Node);
     }
   }
 }

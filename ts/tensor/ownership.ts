@@ -46,9 +46,14 @@ export abstract class Owned implements Disposable {
 
   /** @internal Moves this from the scope that is ending to the one around it. */
   escape(ending: Members): void {
-    if (this.#owner !== ending) return;
+    if (this.#owner === ending) this.join();
+  }
+
+  /** @internal Makes this belong to the scope that is open now. */
+  join(): this {
     this.keep().#owner = innermost;
     if (innermost) this.#place = innermost.push(this) - 1;
+    return this;
   }
 
   /** @internal */
@@ -57,12 +62,13 @@ export abstract class Owned implements Disposable {
 
 /** Everything owned that a value holds, through arrays, maps, sets and fields. */
 function ownedIn(value: unknown, found: Owned[] = [], seen = new Set<object>()): Owned[] {
-  if (typeof value !== 'object' || value === null || ArrayBuffer.isView(value) || seen.has(value)) return found;
-  seen.add(value);
+  if (typeof value !== 'object' || value === null) return found;
   if (value instanceof Owned) {
     found.push(value);
     return found;
   }
+  if (ArrayBuffer.isView(value) || seen.has(value)) return found;
+  seen.add(value);
   const isCollection = Array.isArray(value) || value instanceof Map || value instanceof Set;
   for (const part of isCollection ? value.values() : Object.values(value)) ownedIn(part, found, seen);
   return found;

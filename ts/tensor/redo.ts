@@ -1,5 +1,5 @@
 // Results that the backward pass computes again, because that is cheap and keeping them is not.
-import { isRecording, noGrad } from './grad-mode.js';
+import { noGrad } from './grad-mode.js';
 import { scope } from './ownership.js';
 import type { Tensor } from './tensor.js';
 
@@ -45,7 +45,6 @@ export function redoable(
   inputs: () => readonly Tensor[],
   make: (...inputs: Tensor[]) => Tensor,
 ): Tensor {
-  if (isRecording() && result.needsGradient && redoesOn(result.device))
-    result.recipe = scope(() => new Recipe(inputs(), make));
+  if (result.needsGradient && redoesOn(result.device)) result.recipe = scope(() => new Recipe(inputs(), make));
   return result;
 }

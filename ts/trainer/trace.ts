@@ -6,7 +6,7 @@ import { withIoErrors } from '../records/files.js';
 
 /** Later steps would add bulk and no news. */
 const TRACED_STEPS = 5;
-/** Shorter calls, such as those that free a tensor, are left out, and so count as their caller's time. */
+/** Shorter calls, such as those that free a tensor, are only added up, in their microbatch's or step's `args`. */
 const LEAST_MILLISECONDS = 0.005;
 
 interface Span {
@@ -14,6 +14,7 @@ interface Span {
   readonly cat: 'trainer' | 'native';
   readonly began: number;
   readonly ended: number;
+  readonly args?: { shortCallMicroseconds: number };
 }
 
 /** Records the first steps of a start, and writes them when they are done or the run ends. */
@@ -29,12 +30,20 @@ export class Trace implements Disposable {
   span<T>(name: 'microbatch' | 'optimizer step', body: () => T): T {
     const spans = this.#spans;
     if (!spans) return body();
+    let short = 0;
     using _calls = watchCalls((call, began, ended) => {
       if (ended - began >= LEAST_MILLISECONDS) spans.push({ name: call, cat: 'native', began, ended });
+      else short += ended - began;
     });
     const began = performance.now();
     const result = body();
-    spans.push({ name, cat: 'trainer', began, ended: performance.now() });
+    spans.push({
+      name,
+      cat: 'trainer',
+      began,
+      ended: performance.now(),
+      args: { shortCallMicroseconds: Math.round(1000 * short) },
+    });
     if (name === 'optimizer step' && ++this.#steps === TRACED_STEPS) this[Symbol.dispose]();
     return result;
   }
@@ -47,9 +56,9 @@ export class Trace implements Disposable {
     const microseconds = (time: number): number => Math.round(1000 * (performance.timeOrigin + time));
     const events = spans
       .sort((a, b) => a.began - b.began)
-      .map(({ name, cat, began, ended }) => {
+      .map(({ name, cat, began, ended, args }) => {
         const ts = microseconds(began);
-        return { name, cat, ph: 'X', pid, tid: pid, ts, dur: microseconds(ended) - ts };
+        return { name, cat, ph: 'X', pid, tid: pid, ts, dur: microseconds(ended) - ts, args };
       });
     const title = { name: 'process_name', ph: 'M', pid, args: { name: `rank ${pid}` } };
     const path = join(this.folder, `trace-${pid}.json`);

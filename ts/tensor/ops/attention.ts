@@ -29,7 +29,13 @@ export function attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOpt
   const dropout = options.dropout?.probability === 0 ? undefined : options.dropout;
   const inputs = { q, k, v, rowKeys: dropout?.rowKeys };
   const callWith = ({ q, k, v, rowKeys }: typeof inputs): AttentionCall => ({
-    ...{ q: q.handle, k: k.handle, v: v.handle, boundaries, keyBoundaries, scale, window },
+    q: q.handle,
+    k: k.handle,
+    v: v.handle,
+    boundaries,
+    keyBoundaries,
+    scale,
+    window,
     dropout: dropout && { ...dropout, rowKeys: rowKeys?.handle as Handle },
   });
   return withGradient({
@@ -38,7 +44,7 @@ export function attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOpt
     forward: () => {
       const handles = native.attention(callWith(inputs));
       const [out, logSums] = [new Tensor(handles[0]), new Tensor(handles[1])];
-      return { output: out, saved: { ...inputs, out, logSums } };
+      return { output: out, saved: { q, k, v, rowKeys: inputs.rowKeys, out, logSums } };
     },
     backward: ({ grad, saved }) =>
       native

@@ -4,8 +4,8 @@ import type { Attention } from '../../nn/attention.js';
 import type { Projection } from '../../nn/linear.js';
 import type { Parameter } from '../../nn/parameter.js';
 import type { Pass } from './activations.js';
+import { F32 } from './ledger.js';
 
-const F32 = 4;
 /** `logit_chunk` in crates/cpu/src/products/mod.rs and crates/cuda/src/ops/products.rs. */
 const LOGIT_CHUNK = { cpu: { logits: 18 << 20, rows: 512 }, cuda: { logits: 256 << 20, rows: 4096 } };
 const LEAST_CHUNK_ROWS = 128;
