@@ -6,6 +6,8 @@
 mod collectives;
 mod control;
 mod fold;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod interrupt;
 mod job;

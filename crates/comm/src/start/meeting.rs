@@ -33,6 +33,9 @@ pub enum Meeting {
 }
 
 fn broken(cause: io::Error) -> Error {
+    if cause.kind() == io::ErrorKind::InvalidData {
+        return error!(Transport, "the ranks could not find each other: {cause}");
+    }
     error!(Transport, "the ranks could not find each other, because one of them ended or never started ({cause})")
 }
 

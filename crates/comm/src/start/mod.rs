@@ -3,6 +3,8 @@
 //! Ranks meet through the launcher and compare hosts. On one host they go on in shared memory, as under Shardline's own
 //! launcher, and nothing listens any more. Otherwise they connect the control channel over TCP.
 
+#[cfg(test)]
+mod fuzz;
 mod meeting;
 mod processes;
 mod store;

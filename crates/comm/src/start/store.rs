@@ -9,6 +9,9 @@ pub const VALIDATE: [u8; 5] = {
     [0, a, b, c, d]
 };
 
+/// The only answer to a wait that was not cancelled.
+const STOP_WAITING: u8 = 0;
+
 fn string(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
 }
@@ -19,13 +22,17 @@ pub fn set(stream: &mut TcpStream, key: &str, value: &[u8]) -> io::Result<()> {
 
 /// Waits for the key, whose value must have the length of `value`.
 pub fn get(stream: &mut TcpStream, key: &str, value: &mut [u8]) -> io::Result<()> {
-    let (key, mut length) = (string(key.as_bytes()), [0; 8]);
+    let (key, mut status, mut length) = (string(key.as_bytes()), [0], [0; 8]);
     stream.write_all(&[&[6][..], &1u64.to_ne_bytes(), &key].concat())?;
-    stream.read_exact(&mut [0])?;
+    stream.read_exact(&mut status)?;
+    if status != [STOP_WAITING] {
+        let cause = "what answers there is not torchrun's store; check MASTER_ADDR and MASTER_PORT";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+    }
     stream.write_all(&[&[3][..], &key].concat())?;
     stream.read_exact(&mut length)?;
     if u64::from_ne_bytes(length) != value.len() as u64 {
-        return Err(io::Error::other("a rank runs another version of Shardline"));
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "a rank runs another version of Shardline"));
     }
     stream.read_exact(value)
 }

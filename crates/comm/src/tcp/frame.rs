@@ -53,7 +53,7 @@ impl<'a> Frame<'a> {
             2 => Some(Self::Notice(body)),
             3 => Failure::decode(body).map(Self::Proposal),
             4 => Failure::decode(body).map(Self::Verdict),
-            5 => Some(Self::Leave),
+            5 => body.is_empty().then_some(Self::Leave),
             _ => None,
         };
         frame.map(Some).ok_or(Malformed)

@@ -21,6 +21,8 @@ pub enum Report {
 
 pub struct Link {
     pub stream: TcpStream,
+    /// The size of the job.
+    ranks: usize,
     outgoing: Vec<u8>,
     incoming: Vec<u8>,
     data: Vec<u8>,
@@ -34,11 +36,22 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
+    pub fn new(stream: TcpStream, ranks: usize) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         let (outgoing, incoming, data) = Default::default();
-        Ok(Self { stream, outgoing, incoming, data, sent: 0, taken: 0, notice: None, has_left: false, ended: None })
+        Ok(Self {
+            stream,
+            ranks,
+            outgoing,
+            incoming,
+            data,
+            sent: 0,
+            taken: 0,
+            notice: None,
+            has_left: false,
+            ended: None,
+        })
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -109,6 +122,12 @@ impl Link {
                 Frame::Data(data) => self.data.extend_from_slice(data),
                 Frame::Credit(count) => self.sent = self.sent.checked_sub(count as usize).ok_or(Malformed)?,
                 Frame::Notice(notice) => self.notice = Some(notice.into()),
+                // No rank would tell the user of a failure whose reporter does not exist.
+                Frame::Proposal(failure) | Frame::Verdict(failure)
+                    if failure.rank.max(failure.reporter) >= self.ranks =>
+                {
+                    return Err(Malformed);
+                }
                 Frame::Proposal(failure) => reports.push(Report::Proposal(failure)),
                 Frame::Verdict(failure) => reports.push(Report::Verdict(failure)),
                 Frame::Leave => self.has_left = true,

@@ -6,6 +6,8 @@
 
 pub mod connect;
 mod frame;
+#[cfg(test)]
+mod fuzz;
 mod link;
 
 use std::net::TcpStream;
@@ -60,10 +62,11 @@ pub struct TcpControl {
 
 impl TcpControl {
     pub fn start(rank: usize, streams: Vec<Option<TcpStream>>) -> Result<Arc<Self>> {
-        let links =
-            streams.into_iter().map(|stream| stream.map(Link::new).transpose()).collect::<std::io::Result<Vec<_>>>();
+        let size = streams.len();
+        let link = |stream: Option<TcpStream>| stream.map(|stream| Link::new(stream, size)).transpose();
+        let links = streams.into_iter().map(link).collect::<std::io::Result<Vec<_>>>();
         let links = links.map_err(|cause| error!(Transport, "cannot set up the control channel: {cause}"))?;
-        let (size, state) = (links.len(), Mutex::new(State { links, notice: None, failure: None, ticket: 0 }));
+        let state = Mutex::new(State { links, notice: None, failure: None, ticket: 0 });
         let control = Arc::new(Self { rank, size, state, changed: Condvar::new() });
         let weak = Arc::downgrade(&control);
         spawn("shardline-tcp", move || serve(&weak))?;
