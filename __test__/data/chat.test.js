@@ -1,4 +1,5 @@
 import test from 'ava';
+import { ChatTemplate } from '../../dist/data/chat-template.js';
 import { renderPrompt } from '../../dist/data/index.js';
 import { byteTokenizer, load, refused, turns } from './load.js';
 
@@ -109,4 +110,24 @@ test('generation tags decide only where the turns cannot be found without them',
   t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged(';') }), ['a.', 'b.']);
   t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged(';'), trainOn: 'last' }), ['b.']);
   t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged('<|end|>') }), ['a.<|end|>', 'b.<|end|>']);
+});
+
+const rendered = (source) => new ChatTemplate({ namedTokens: {} }, source).render([]);
+
+test("a condition is an index, and a float keeps its sign, as in Python's Jinja", (t) => {
+  t.is(rendered("{{ ['a', 'b'][1 is odd] }}{{ 'cd'[false] }} {{ -(0.0) }}"), 'bc -0.0');
+});
+
+test('a template that is cut short, endless or too large is refused with the cause', (t) => {
+  for (const [source, message] of [
+    ['{% if true %}a', /not valid Jinja: it ends before a tag or a block is closed/],
+    ['{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}', /calls itself too deeply/],
+    ['{{ [1] * 4000000000 }}', /repeats a text or a list to a length of more than/],
+    ["{{ 'a' * 400000000 }}", /repeats a text or a list/],
+    ["{{ 'a' | indent(400000000, true) }}", /repeats a text or a list/],
+    ['{{ [1, 2, 3][3 / 2:] }}', /needs a whole number, but has 1.5/],
+    ['{{ range(3 / 2) | list }}', /needs a whole number/],
+  ]) {
+    t.throws(() => rendered(source), { code: 'input', message }, source);
+  }
 });

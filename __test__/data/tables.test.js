@@ -86,3 +86,23 @@ test('broken Parquet is refused with the row and the cause', async (t) => {
   await refused(t, broken.subarray(0, -20), /cannot be read as Parquet/, { name });
   t.like((await load(t, broken, { name, skipBadRows: true })).report, { rows: 3, skipped: 1 });
 });
+
+test('damaged Parquet is refused, rather than read in part or for ever', async (t) => {
+  const name = 'data.parquet';
+  const changed = (file, at, byte) => fixture(`${file}.parquet`).fill(byte, at, at + 1);
+  const checked = fixture('checksums.parquet');
+  t.deepEqual((await load(t, checked, { name })).texts, (await load(t, [{ text: 'checked' }])).texts);
+  for (const [content, cause] of [
+    [changed('ids', 437, 0), /do not hold the 2 rows that it states/],
+    [changed('broken', 99, 23), /a page of the column "text" has an impossible size/],
+    [changed('ids', fixture('ids.parquet').lastIndexOf('labels'), 0x78), /lacks values of the column "labels"/],
+    [changed('checksums', checked.indexOf('checked'), 0x78), /a page of the column "text" fails its checksum/],
+  ]) {
+    await refused(t, content, cause, { name });
+  }
+});
+
+test("a field's name between commas in a row does not displace a header with semicolons", async (t) => {
+  const { texts } = await load(t, 'id;text\n1;sound, text, film\n2;a, b, c\n', { name: 'data.csv' });
+  t.deepEqual(texts, (await load(t, [{ text: 'sound, text, film' }, { text: 'a, b, c' }])).texts);
+});

@@ -23,11 +23,17 @@ export interface RenderOptions {
   readonly generationPrompt?: boolean;
 }
 
+/** What JavaScript says when a template exceeds one of its limits, in the template's terms. */
+function causeOf(error: unknown): string {
+  if (!(error instanceof RangeError)) return messageOf(error);
+  return /call stack/.test(error.message) ? 'it nests or calls itself too deeply' : 'it makes too long a text or list';
+}
+
 function parsed(source: string): Body {
   try {
     return parseTemplate(source);
   } catch (error) {
-    throw badInput(`the chat template is not valid Jinja: ${messageOf(error)}. Give another with --chat-template`);
+    throw badInput(`the chat template is not valid Jinja: ${causeOf(error)}. Give another with --chat-template`);
   }
 }
 
@@ -67,7 +73,7 @@ export class ChatTemplate {
         add_generation_prompt: generationPrompt,
       });
     } catch (error) {
-      throw badInput(`the chat template rejects this chat: ${messageOf(error)}`);
+      throw badInput(`the chat template rejects this chat: ${causeOf(error)}`);
     }
   }
 }

@@ -99,6 +99,7 @@ export function evaluate(node: Node, scope: Scope): Value {
       return binary(node, scope);
     case 'UnaryExpression': {
       const value = evaluate(node.argument, scope);
+      if (node.operator.value === '-' && value instanceof Float) return new Float(-value.value);
       return node.operator.value === 'not' ? !isTrue(value) : named(OPERATORS, 'sign', node.operator.value)(0, value);
     }
     case 'CallExpression':

@@ -4,6 +4,7 @@ import { capitalize, itemOf, pairsOf, replace, strip } from './jinja-members.js'
 import { add, escaped, named, TESTS } from './jinja-operators.js';
 import {
   asNumber,
+  asRepeats,
   asString,
   type Callable,
   callable,
@@ -25,8 +26,7 @@ import {
 /** A filter whose further arguments have these names. */
 const filter = (names: string, body: (...args: Value[]) => Value): Callable => callable(`value ${names}`, body);
 const ofText = (body: (text: string) => Value): Callable => filter('', (value) => body(textOf(value)));
-const padding = (width: Value): string =>
-  typeof width === 'string' ? width : ' '.repeat(Math.max(0, asNumber(width)));
+const padding = (width: Value): string => (typeof width === 'string' ? width : ' '.repeat(asRepeats(width, 1)));
 
 /** Follows a path such as `function.name`. */
 function valueAt(item: Value, path: Value): Value {

@@ -1,7 +1,7 @@
 // Attributes, items and slices of a template's values, with the methods of Python's str and dict.
 import {
-  asNumber,
   asString,
+  asWhole,
   type Callable,
   callable,
   type Dict,
@@ -32,7 +32,7 @@ export function strip(text: string, characters: Value, sides = 'both'): string {
 }
 
 function split(text: string, separator: Value, most: Value): string[] {
-  const limit = asNumber(most ?? -1);
+  const limit = asWhole(most ?? -1);
   if (separator === undefined || separator === null) {
     const words = [...text.matchAll(WORDS)];
     const rest = words[limit];
@@ -44,7 +44,7 @@ function split(text: string, separator: Value, most: Value): string[] {
 }
 
 export function replace(text: string, old: string, replacement: string, count: Value): string {
-  const limit = asNumber(count ?? -1);
+  const limit = asWhole(count ?? -1);
   let seen = 0;
   return text.replaceAll(old === '' ? /(?:)/gu : old, (found) => (limit < 0 || seen++ < limit ? replacement : found));
 }
@@ -100,7 +100,10 @@ export function itemOf(owner: Value, key: Value): Value {
   if (isDict(owner)) return owner.has(key) ? owner.get(key) : DICT_METHODS.get(key)?.(owner);
   if (owner instanceof Namespace) return owner.fields.get(key);
   const text = unmarked(owner);
-  if (typeof key === 'number') return (typeof text === 'string' ? [...text] : sequenceIn(owner))?.at(key);
+  // A template picks one of two with a condition, as in ['user', 'assistant'][index is odd].
+  if (typeof key === 'number' || typeof key === 'boolean') {
+    return (typeof text === 'string' ? [...text] : sequenceIn(owner))?.at(Number(key));
+  }
   return typeof text === 'string' ? STRING_METHODS.get(key)?.(text) : undefined;
 }
 
@@ -112,12 +115,12 @@ export function attributeOf(owner: Value, name: string): Value {
 export function sliceOf(owner: Value, start: Value, stop: Value, by: Value): Value {
   const isText = typeof unmarked(owner) === 'string';
   if (!isText && !sequenceIn(owner)) throw new Error(`it cannot slice ${kindOf(owner)}`);
-  const [items, step] = [itemsOf(owner), asNumber(by ?? 1)];
+  const [items, step] = [itemsOf(owner), asWhole(by ?? 1)];
   if (step === 0) throw new Error('a slice has the step 0');
   const [lowest, highest] = step > 0 ? [0, items.length] : [-1, items.length - 1];
   const bound = (given: Value, fallback: number): number => {
     if (given === undefined || given === null) return fallback;
-    const at = asNumber(given);
+    const at = asWhole(given);
     return Math.max(lowest, Math.min(highest, at < 0 ? at + items.length : at));
   };
   const [from, to] =

@@ -1,6 +1,7 @@
 // Jinja's binary operators and tests.
 import {
   asNumber,
+  asRepeats,
   asString,
   compare,
   contains,
@@ -54,8 +55,8 @@ export function add(a: Value, b: Value): Value {
 
 function multiply(a: Value, b: Value): Value {
   if (isText(b) && !isText(a)) return multiply(b, a);
-  if (isText(a)) return asString(a).repeat(Math.max(0, asNumber(b)));
-  return isList(a) ? Array.from({ length: asNumber(b) }, () => a).flat() : product(a, b);
+  if (isText(a)) return asString(a).repeat(asRepeats(b, asString(a).length));
+  return isList(a) ? Array.from({ length: asRepeats(b, a.length) }, () => a).flat() : product(a, b);
 }
 
 const COMPARISONS = {

@@ -4,7 +4,7 @@
 // carries a loop's variables into the next pass. Each would train a model on text that transformers never shows it.
 import { applyFilter, call, evaluate, Scope } from './jinja-expressions.js';
 import type { Body, Node, Parameter } from './jinja-syntax.js';
-import { asNumber, type Callable, isDict, isTrue, itemsOf, Namespace, textOf, type Value } from './jinja-values.js';
+import { asWhole, type Callable, isDict, isTrue, itemsOf, Namespace, textOf, type Value } from './jinja-values.js';
 
 /** A range of characters, without `end`. */
 export interface Span {
@@ -24,7 +24,7 @@ type Jump = 'Break' | 'Continue' | undefined;
 const LONGEST_RANGE = 100_000;
 
 const range: Callable = (args) => {
-  const [start = 0, stop = 0, step = 1] = (args.length === 1 ? [0, ...args] : args).map(asNumber);
+  const [start = 0, stop = 0, step = 1] = (args.length === 1 ? [0, ...args] : args).map(asWhole);
   const length = Math.ceil((stop - start) / step);
   if (step === 0 || length > LONGEST_RANGE) throw new Error(`a range has more than ${LONGEST_RANGE} numbers`);
   return Array.from({ length }, (_, at) => start + at * step);

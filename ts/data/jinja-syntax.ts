@@ -68,5 +68,11 @@ export function parseTemplate(source: string): Body {
     .replace(/\r\n?/g, '\n')
     // The library would drop these tags.
     .replace(/(?<=\{%-?\s*)(end)?generation(?=\s*-?%\})/g, (_, end) => (end ? 'endfilter' : 'filter generation'));
-  return parse(withTestsAsFilters(tokenize(text, { lstrip_blocks: true, trim_blocks: true }))).body as Node[];
+  const tokens = withTestsAsFilters(tokenize(text, { lstrip_blocks: true, trim_blocks: true }));
+  try {
+    return parse(tokens).body as Node[];
+  } catch (error) {
+    // The parser reads past its last token without looking.
+    throw error instanceof TypeError ? new SyntaxError('it ends before a tag or a block is closed') : error;
+  }
 }

@@ -1,4 +1,5 @@
 // Python's values, as a template sees them. A number is an int, `undefined` is Jinja's Undefined and a Map is a dict.
+import { MAX_ROW_CHARACTERS } from './raw-row.js';
 
 export class Float {
   constructor(readonly value: number) {}
@@ -71,6 +72,19 @@ export function asNumber(value: Value): number {
   const number = numberIn(value);
   if (number !== undefined) return number;
   throw new Error(`it needs a number, but has ${kindOf(value)}`);
+}
+
+/** A count or a place, for which Python takes no float. */
+export function asWhole(value: Value): number {
+  if (value instanceof Float) throw new Error(`it needs a whole number, but has ${floatText(value.value)}`);
+  return asNumber(value);
+}
+
+/** How often to repeat something of `length` characters or items. */
+export function asRepeats(value: Value, length: number): number {
+  const times = length === 0 ? 0 : Math.max(0, asWhole(value));
+  if (times * length <= MAX_ROW_CHARACTERS) return times;
+  throw new Error(`it repeats a text or a list to a length of more than ${MAX_ROW_CHARACTERS}`);
 }
 
 export function isTrue(value: Value): boolean {

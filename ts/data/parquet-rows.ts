@@ -1,7 +1,14 @@
 // Parquet, a row group at a time, and only the columns that rows use.
-import { asyncBufferFromFile, parquetMetadataAsync, parquetReadObjects, parquetSchema, type RowGroup } from 'hyparquet';
+import {
+  asyncBufferFromFile,
+  type ColumnMetaData,
+  parquetMetadataAsync,
+  parquetReadObjects,
+  parquetSchema,
+} from 'hyparquet';
 import { compressors } from 'hyparquet-compressors';
 import { messageOf } from '../native/index.js';
+import { checkFooter, checkPages } from './parquet-checks.js';
 import { atPlace, badInput, badRow, isBadInput, type Place } from './problems.js';
 import { MAX_DEPTH, MAX_ROW_CHARACTERS, type RawRow, TOO_DEEP, TOO_LONG } from './raw-row.js';
 import type { RowReader } from './rows.js';
@@ -22,10 +29,9 @@ function plain(value: unknown, seen: { size: number }): unknown {
   return Object.fromEntries(present.map(([name, field]) => [name, plain(field, seen)]));
 }
 
-function checkLimits(place: Place, group: RowGroup, columns: readonly string[]): void {
+function checkLimits(place: Place, leaves: readonly ColumnMetaData[]): void {
   let bytes = 0;
-  for (const { meta_data: leaf } of group.columns) {
-    if (!leaf || !columns.includes(leaf.path_in_schema[0] ?? '')) continue;
+  for (const leaf of leaves) {
     if (leaf.path_in_schema.length > MAX_DEPTH) throw badRow(place, TOO_DEEP);
     bytes += Number(leaf.total_uncompressed_size) + BYTES_PER_VALUE * Number(leaf.num_values);
   }
@@ -52,10 +58,15 @@ async function* readGroups(
     reader.names.includes(names[at] ?? '') ? { column, name: names[at] } : [],
   );
   const columns = used.map(({ column }) => column);
+  checkFooter(metadata, given);
 
   let rowStart = 0;
   for (const group of metadata.row_groups) {
-    checkLimits(placeOf(rowStart), group, columns);
+    const leaves = group.columns.flatMap(({ meta_data: leaf }) =>
+      leaf && columns.includes(leaf.path_in_schema[0] ?? '') ? leaf : [],
+    );
+    checkLimits(placeOf(rowStart), leaves);
+    for (const leaf of leaves) await checkPages(file, leaf);
     const rowEnd = rowStart + Number(group.num_rows);
     const rows = await parquetReadObjects({ file, metadata, columns, compressors, rowStart, rowEnd });
     for (let from = 0; from < rows.length; from += ROWS_AT_ONCE) {

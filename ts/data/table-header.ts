@@ -60,10 +60,10 @@ function candidates(start: string, delimiter: string, reader: RowReader): Header
   });
 }
 
-/** The line that names most fields, or failing that the first with several cells. Earlier delimiters win a tie. */
+/** The line that names most fields, or else the first with several cells. Earlier lines, and then delimiters, win a tie. */
 export function findHeader(start: string, delimiters: readonly string[], reader: RowReader): Header | undefined {
   const lines = delimiters.flatMap((delimiter) => candidates(start, delimiter, reader));
-  const [named] = lines.filter(({ matches }) => matches > 0).sort((a, b) => b.matches - a.matches);
+  const [named] = lines.filter(({ matches }) => matches > 0).sort((a, b) => b.matches - a.matches || a.line - b.line);
   const [firstWide] = lines.filter(({ names }) => filledCells(names) > 1).sort((a, b) => a.line - b.line);
   return named ?? firstWide ?? lines[0];
 }
