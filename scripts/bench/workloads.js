@@ -1,5 +1,5 @@
 // The training runs that are measured beside PyTorch.
-import { readFileSync, writeFileSync } from 'node:fs';
+import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { addAdapter, loadDecoder, loadExamples, saveAdapter } from '../../dist/index.js';
 import { CONFIG, EXPERT_CONFIG, writeModel, writeRows } from './model.js';
@@ -28,9 +28,10 @@ function onRandomTokens({ scratch, steps, quick }, model, config, modes) {
 const dense = (setting) => onRandomTokens(setting, setting.model, CONFIG, EAGER_AND_COMPILED);
 
 async function experts(setting) {
-  setting.expertModel ??= await writeModel(join(setting.scratch, 'experts'), EXPERT_CONFIG);
+  const model = join(setting.scratch, 'experts');
+  if (!existsSync(model)) await writeModel(model, EXPERT_CONFIG);
   const looped = { options: { experts_implementation: 'eager' } };
-  return onRandomTokens(setting, setting.expertModel, EXPERT_CONFIG, { ...EAGER_AND_COMPILED, looped });
+  return onRandomTokens(setting, model, EXPERT_CONFIG, { ...EAGER_AND_COMPILED, looped });
 }
 
 async function gsm8kRows({ gsm8k }) {
