@@ -3,11 +3,8 @@
 use bytemuck::Pod;
 use shardline_core::ops::update::SquareSum;
 
-use crate::simd::prefetch;
-
 /// Elements that are read twice while they are in the first-level cache.
-const TILE: usize = 2048;
-const LANES: usize = 16;
+const TILE: usize = 512;
 
 pub trait Element: Pod + Into<f64> {
     /// The one with the greatest magnitude, or a NaN if there is any.
@@ -32,28 +29,17 @@ fn of_tile<T: Element>(values: &[T]) -> SquareSum {
     let largest: f64 = T::largest(values).into();
     let bin = SquareSum::bin_of(largest * largest);
     let (coarse, fine) = (SquareSum::rounder(bin), SquareSum::rounder(bin - 1));
-    let (mut highs, mut lows) = ([0u64; LANES], [0u64; LANES]);
-    let (body, rest) = values.as_chunks::<LANES>();
-    let mut padded = [T::zeroed(); LANES];
-    padded[..rest.len()].copy_from_slice(rest);
-    for chunks in [body, &[padded]] {
-        for chunk in chunks {
-            prefetch(chunk.as_ptr().wrapping_add(TILE));
-            for lane in 0..LANES {
-                let value: f64 = chunk[lane].into();
-                let square = value * value;
-                let rounded = square + coarse;
-                highs[lane] = highs[lane].wrapping_add(rounded.to_bits());
-                lows[lane] = lows[lane].wrapping_add((square - (rounded - coarse) + fine).to_bits());
-            }
-        }
+    let (mut high, mut low) = (0u64, 0u64);
+    for &value in values {
+        let value: f64 = value.into();
+        let square = value * value;
+        let rounded = square + coarse;
+        high = high.wrapping_add(rounded.to_bits());
+        low = low.wrapping_add((square - (rounded - coarse) + fine).to_bits());
     }
     // Each term brought the rounder's own bits along.
-    let terms = ((body.len() + 1) * LANES) as u64;
-    let units = |sums: [u64; LANES], rounder: f64| {
-        sums.into_iter().fold(0, u64::wrapping_add).wrapping_sub(terms.wrapping_mul(rounder.to_bits())) as i64
-    };
-    SquareSum::new(bin, units(highs, coarse), units(lows, fine))
+    let units = |sum: u64, rounder: f64| sum.wrapping_sub((values.len() as u64).wrapping_mul(rounder.to_bits())) as i64;
+    SquareSum::new(bin, units(high, coarse), units(low, fine))
 }
 
 #[inline(always)]
