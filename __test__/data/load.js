@@ -1,7 +1,8 @@
 import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { loadExamples } from '../../dist/data/index.js';
-import { Tokenizer, writeByteTokenizer } from '../../dist/models/tokenizer.js';
+import { writeByteTokenizer } from '../../dist/models/byte-tokenizer.js';
+import { Tokenizer } from '../../dist/models/tokenizer.js';
 import { scratchFolder } from '../io/scratch.js';
 
 export const jsonLines = (rows) => rows.map((row) => `${JSON.stringify(row)}\n`).join('');

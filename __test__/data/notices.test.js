@@ -3,7 +3,8 @@ import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import test from 'ava';
 import { findFiles } from '../../dist/data/find-files.js';
-import { Tokenizer, writeByteTokenizer } from '../../dist/models/tokenizer.js';
+import { writeByteTokenizer } from '../../dist/models/byte-tokenizer.js';
+import { Tokenizer } from '../../dist/models/tokenizer.js';
 import { scratchFolder } from '../io/scratch.js';
 import { load, refused, turns } from './load.js';
 

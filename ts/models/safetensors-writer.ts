@@ -2,6 +2,7 @@ import { closeSync, fsyncSync, mkdirSync, openSync, readdirSync, renameSync, rmS
 import { join } from 'node:path';
 import { native, ShardlineError } from '../native/index.js';
 import { withIoErrors } from '../records/files.js';
+import { flushFolder } from '../records/folder-draft.js';
 import {
   bytesOf,
   ELEMENT_BYTES,
@@ -127,12 +128,7 @@ export class WeightsWriter implements Disposable {
       rmSync(join(this.#folder, indexNameOf(this.#fileName)), { force: true });
       this.#removeOtherWeights();
       for (const { name, temporary } of this.#drafts) renameSync(temporary, join(this.#folder, name));
-      const folder = openSync(this.#folder, 'r');
-      try {
-        fsyncSync(folder);
-      } finally {
-        closeSync(folder);
-      }
+      flushFolder(this.#folder);
     });
     this.dispose();
   }

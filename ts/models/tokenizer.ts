@@ -213,5 +213,3 @@ export class Tokenizer implements Disposable {
     return Object.fromEntries(entries.filter(([, token]) => typeof token === 'string' && token !== ''));
   }
 }
-
-export { BYTE_TOKENIZER, writeByteTokenizer } from './byte-tokenizer.js';

@@ -7,6 +7,9 @@ import type { HeadInput } from './sharded-decoder.js';
 const CHUNK_LOGITS = { cpu: 2 ** 24, cuda: 2 ** 27 };
 const [LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS] = [128, 512];
 
+export const scoredRowsAtOnce = (device: keyof typeof CHUNK_LOGITS, vocabularySize: number): number =>
+  Math.min(MOST_CHUNK_ROWS, Math.max(LEAST_CHUNK_ROWS, Math.floor(CHUNK_LOGITS[device] / vocabularySize)));
+
 export interface TargetScores {
   /** The cross-entropies, added up in f64. */
   readonly lossSum: Tensor;
@@ -19,8 +22,7 @@ export interface TargetScores {
 export function scoreTargets({ hidden, head, targets }: HeadInput): TargetScores {
   const { device } = hidden;
   const rows = [...targets.keys()].filter((row) => (targets[row] ?? -1) >= 0);
-  const fitting = Math.floor(CHUNK_LOGITS[device] / head.dim(0));
-  const chunkRows = Math.min(MOST_CHUNK_ROWS, Math.max(LEAST_CHUNK_ROWS, fitting));
+  const chunkRows = scoredRowsAtOnce(device, head.dim(0));
   const indices = (values: number[]): Tensor => tensor(values, { dtype: 'i64', device });
   const total = (values: Tensor): Tensor => ops.sum(ops.cast(values, 'f64'));
   let lossSum = tensor(0, { dtype: 'f64', device });

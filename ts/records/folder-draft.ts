@@ -14,7 +14,7 @@ import { basename, dirname, join, resolve } from 'node:path';
 import { ShardlineError } from '../native/index.js';
 import { isFolder, withIoErrors } from './files.js';
 
-function flushFolder(path: string): void {
+export function flushFolder(path: string): void {
   const fd = openSync(path, 'r');
   try {
     fsyncSync(fd);

@@ -3,14 +3,13 @@
 import type { Attention } from '../../nn/attention.js';
 import type { Projection } from '../../nn/linear.js';
 import type { Parameter } from '../../nn/parameter.js';
+import { scoredRowsAtOnce } from '../../parallel/score-targets.js';
 import type { Pass } from './activations.js';
 import { F32 } from './ledger.js';
 
 /** `logit_chunk` in crates/cpu/src/products/mod.rs and crates/cuda/src/ops/products.rs. */
 const LOGIT_CHUNK = { cpu: { logits: 18 << 20, rows: 512 }, cuda: { logits: 256 << 20, rows: 4096 } };
 const LEAST_CHUNK_ROWS = 128;
-/** ts/parallel/score-targets.ts */
-const SCORE_CHUNK = { cpu: { logits: 2 ** 24, rows: 512 }, cuda: { logits: 2 ** 27, rows: 512 } };
 /** crates/cpu/src/products/blocked.rs */
 const SLAB = { elements: 2 << 20, leastRows: 192, mostRows: 2048 };
 const BLOCK = { elements: 64 << 10, columns: 512, narrowColumns: 64 };
@@ -46,17 +45,15 @@ export function attentionScratch({ device, tokens }: Pass, { keyValueHeads, head
   return device === 'cpu' ? Math.max(keyValueHeads, TASKS_PER_DOCUMENT) * tokens * 2 * headSize * F32 : 0;
 }
 
-const chunkRows = (most: { logits: number; rows: number }, { shape: [vocabularySize = 1] }: Parameter): number =>
-  clamp(Math.floor(most.logits / vocabularySize), LEAST_CHUNK_ROWS, most.rows);
-
 /** One chunk of an evaluation's f32 logits. */
-export const scoresHeld = ({ device, targets }: Pass, head: Parameter): number =>
-  Math.min(targets, chunkRows(SCORE_CHUNK[device], head)) * (head.shape[0] ?? 0) * F32;
+export const scoresHeld = ({ device, targets }: Pass, { shape: [vocabularySize = 1] }: Parameter): number =>
+  Math.min(targets, scoredRowsAtOnce(device, vocabularySize)) * vocabularySize * F32;
 
 /** One chunk of f32 logits, with its share of the hidden gradient. A GPU rounds their gradient to a bf16 copy. */
 export function logitsHeld(pass: Pass, head: Parameter): number {
   const [vocabularySize = 0, hiddenSize = 0] = head.shape;
-  const rows = evenPiece(pass.targets, chunkRows(LOGIT_CHUNK[pass.device], head));
+  const most = LOGIT_CHUNK[pass.device];
+  const rows = evenPiece(pass.targets, clamp(Math.floor(most.logits / vocabularySize), LEAST_CHUNK_ROWS, most.rows));
   const rounded = pass.device === 'cuda' && pass.element < F32 ? pass.element : 0;
   const transposed = head.trainable ? slab(pass, vocabularySize, rows) : 0;
   return rows * vocabularySize * (F32 + rounded) + Math.max(rows * hiddenSize * F32, transposed);
