@@ -1,5 +1,6 @@
 //! A caching allocator over large reserved segments.
 
+use std::alloc::{self, Layout};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use shardline_core::{FreeRanges, MemoryUse, Result, describe_bytes, ensure, error};
@@ -64,6 +65,11 @@ fn rounded(bytes: usize) -> usize {
     bytes.max(1).checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
 }
 
+/// A sanitizer sees no bounds inside an arena, so for it each block comes from the heap, with its exact size.
+fn heap_layout(bytes: usize) -> Option<Layout> {
+    Layout::from_size_align(bytes.max(1), ALIGNMENT).ok().filter(|_| cfg!(feature = "heap"))
+}
+
 impl Allocator {
     pub fn new() -> Self {
         Self(Mutex::new(State { limit: system::usable_memory(), ..State::default() }))
@@ -74,7 +80,7 @@ impl Allocator {
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<usize> {
-        let bytes = rounded(bytes);
+        let (on_heap, bytes) = (heap_layout(bytes), rounded(bytes));
         let mut state = self.state();
         let (live, limit) = (state.live, state.limit);
         let failure = |cause: String| {
@@ -83,8 +89,10 @@ impl Allocator {
         };
         let within_limit = live.saturating_add(bytes) <= limit;
         ensure!(within_limit, OutOfMemory, "{}", failure(format!("the limit is {}", describe_bytes(limit))));
-        let address = match bytes {
-            ..LARGE_BLOCK => state.small.take(bytes, SMALL_SEGMENT),
+        let address = match (on_heap, bytes) {
+            // SAFETY: the layout's size is not zero.
+            (Some(layout), _) => Some(unsafe { alloc::alloc_zeroed(layout) } as usize).filter(|&address| address != 0),
+            (_, ..LARGE_BLOCK) => state.small.take(bytes, SMALL_SEGMENT),
             _ => state.large.take(bytes, LARGE_SEGMENT),
         };
         let address = address.ok_or_else(|| error!(OutOfMemory, "{}", failure("the system refused".into())))?;
@@ -96,11 +104,13 @@ impl Allocator {
     /// # Safety
     /// `address` came from `allocate(bytes)` and is not used afterwards.
     pub unsafe fn free(&self, address: usize, bytes: usize) {
-        let bytes = rounded(bytes);
+        let (on_heap, bytes) = (heap_layout(bytes), rounded(bytes));
         let mut state = self.state();
         state.live -= bytes;
-        match bytes {
-            ..LARGE_BLOCK => state.small.free.give_back(address, bytes),
+        match (on_heap, bytes) {
+            // SAFETY: by the caller's promise, `allocate` took this block from the heap with this layout.
+            (Some(layout), _) => unsafe { alloc::dealloc(address as *mut u8, layout) },
+            (_, ..LARGE_BLOCK) => state.small.free.give_back(address, bytes),
             _ => state.large.free.give_back(address, bytes),
         }
     }
@@ -155,6 +165,7 @@ mod tests {
     }
 
     #[test]
+    #[cfg_attr(feature = "heap", ignore = "there is no arena")]
     fn changing_sizes_reuse_the_same_memory() {
         let allocator = Allocator::new();
         for tokens in 100..400 {
