@@ -35,10 +35,10 @@ import { endTokens, templateSourceOf } from './dist/trainer/chat-settings.js';
 const { prompts, model, adapter, ...options } = JSON.parse(process.argv[1]);
 const decoder = await loadDecoder(model);
 if (adapter) loadAdapter(decoder, adapter);
-const [tokenizer, chatTemplate] = [decoder.initialize().tokenizer(), templateSourceOf({ adapter }, decoder.folder)];
-const stopTokens = endTokens(tokenizer, chatTemplate);
+const [tokenizer, chatTemplateSource] = [decoder.initialize().tokenizer(), templateSourceOf({ adapter }, decoder.folder)];
+const stopTokens = endTokens(tokenizer, chatTemplateSource);
 console.log(JSON.stringify(prompts.map((content) => {
-  const prompt = renderPrompt(tokenizer, [{ role: 'user', content }], { chatTemplate });
+  const prompt = renderPrompt(tokenizer, [{ role: 'user', content }], { chatTemplateSource });
   return [...prompt, ...generate(decoder, prompt, { ...options, stopTokens })];
 })));
 """

@@ -33,14 +33,14 @@ export { isLaunched, type Transport, type WorldOptions, world } from './distribu
 export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapter.js';
 export { loadAdapter } from './models/adapter-load.js';
 export { type SaveAdapterOptions, saveAdapter } from './models/adapter-save.js';
-export {
-  type Block as DecoderLayer,
+export type {
+  Block as DecoderLayer,
   Decoder,
-  type DecoderInput,
-  type DecoderOutput,
-  type Head as DecoderHead,
-  type Input as DecoderEmbedding,
-  type LayerInput,
+  DecoderInput,
+  DecoderOutput,
+  Head as DecoderHead,
+  Input as DecoderEmbedding,
+  LayerInput,
 } from './models/decoder.js';
 export type { DecoderConfig, LayerConfig, PositionConfig } from './models/decoder-config.js';
 export { type GenerateOptions, generate } from './models/generate.js';
@@ -49,7 +49,7 @@ export { type LoadDecoderOptions, loadDecoder } from './models/load.js';
 export type { PretrainedDecoder } from './models/pretrained.js';
 export type { SamplingOptions } from './models/sampling.js';
 export { type SaveDecoderOptions, saveDecoder } from './models/save.js';
-export type { TextOptions } from './models/text-files.js';
+export type { SaveTextOptions } from './models/text-files.js';
 export {
   type DecodeOptions,
   type DecodeStream,
@@ -65,7 +65,7 @@ export {
   type AccumulatorOptions,
   type FinishedWindow,
   type MicrobatchLoss,
-  type Share,
+  type MicrobatchShare,
   type WindowTotals,
 } from './optim/accumulator.js';
 export {
@@ -81,12 +81,12 @@ export {
   adan,
   type CommonAlgorithmOptions,
   defineAlgorithm,
-  type Elements,
   type ElementwiseUpdate,
   type RmspropOptions,
   rmsprop,
   type SgdOptions,
   sgd,
+  type UpdateElements,
 } from './optim/algorithms.js';
 export type { Clip, ParameterGroup, ParameterGroupOptions } from './optim/groups.js';
 export { Optimizer, type OptimizerOptions, type StepOptions, type StepResult } from './optim/optimizer.js';
@@ -116,7 +116,7 @@ export {
   shardDecoder,
 } from './parallel/sharded-decoder.js';
 export { capture, captureAsync, type PendingRecord } from './records/capture.js';
-export type { CaptureOptions, HasParameters, Training } from './records/contents.js';
+export type { CaptureOptions, HasParameters, RecordContents } from './records/contents.js';
 export { type Restored, type RestoreOptions, restore } from './records/restore.js';
 export { type BackwardOptions, backward } from './tensor/backward.js';
 export {
@@ -132,18 +132,18 @@ export { type TensorOptions, type TensorValues, tensor } from './tensor/from-val
 export {
   type BackwardCall,
   type FunctionDefinition,
+  type FunctionOutputs,
   type GradientOf,
-  type Outputs,
   withGradient,
 } from './tensor/function.js';
 export { noGrad } from './tensor/grad-mode.js';
 export { Gradients, type Variable } from './tensor/gradients.js';
-export type { GradientTarget, InputGradient, Saved } from './tensor/graph.js';
+export type { GradientTarget, InputGradient, SavedTensors } from './tensor/graph.js';
 export { type Owned, scope } from './tensor/ownership.js';
 export { recompute } from './tensor/recompute.js';
 export { type Device, type DType, type HostArray, type Shape, Tensor } from './tensor/tensor.js';
 export type { TrainerCallbacks } from './trainer/callbacks.js';
-export type { Evaluation } from './trainer/evaluate.js';
+export type { EvalResult } from './trainer/evaluate.js';
 export type { EvalMetrics, RunEvent, StepMetrics } from './trainer/events.js';
 export { type CheckpointSummary, inspectCheckpoint } from './trainer/inspect.js';
 export type {

@@ -76,7 +76,7 @@ test.serial('whatever changes the tokens makes a new entry', async (t) => {
     { asChat: true },
     { skipBadRows: true },
     { vocabularySize: 300 },
-    { chatTemplate: template },
+    { chatTemplateSource: template },
   ]) {
     t.true((await cached(changes)).built, Object.keys(changes)[0]);
   }

@@ -10,14 +10,17 @@ const template = (body, after = PROMPT) => `{% for m in messages %}<|start|>{{ m
 const PLAIN = template('{{ m.content }}<|end|>;');
 
 async function targetsOf(t, row, options) {
-  const { texts } = await load(t, [Array.isArray(row) ? { messages: row } : row], { chatTemplate: PLAIN, ...options });
+  const { texts } = await load(t, [Array.isArray(row) ? { messages: row } : row], {
+    chatTemplateSource: PLAIN,
+    ...options,
+  });
   return texts[0].match(/(?<=«)[^»]*/g);
 }
 
 test('equal texts of user and assistant are told apart', async (t) => {
   const rows = [{ messages: turns('yes', 'yes', 'yes', 'yes', 'yes') }];
   const [user, assistant] = ['<|start|>user:yes<|end|>;', '<|start|>assistant:«yes<|end|>»;'];
-  const textOf = async (trainOn) => (await load(t, rows, { chatTemplate: PLAIN, trainOn })).texts[0];
+  const textOf = async (trainOn) => (await load(t, rows, { chatTemplateSource: PLAIN, trainOn })).texts[0];
   const unmarked = assistant.replace(/[«»]/g, '');
   t.is(await textOf('assistant'), user + assistant + user + assistant + user);
   t.is(await textOf('last'), user + unmarked + user + assistant + user);
@@ -26,23 +29,23 @@ test('equal texts of user and assistant are told apart', async (t) => {
 
 test('a template that keeps reasoning only in the last turn, as Qwen3 does', async (t) => {
   const thinks = "{% if loop.last and m.role == 'assistant' %}";
-  const chatTemplate = template(
+  const chatTemplateSource = template(
     `${thinks}(thought){{ m.content }}{% else %}{{ m.content.split(')')[-1] }}{% endif %}<|end|>;`,
   );
-  const targets = await targetsOf(t, turns('q', '(long thought)a', 'q', 'b'), { chatTemplate });
+  const targets = await targetsOf(t, turns('q', '(long thought)a', 'q', 'b'), { chatTemplateSource });
   t.deepEqual(targets, ['a<|end|>', '(thought)b<|end|>']);
 });
 
 test('a template that moves text to the latest user turn and has no generation prompt, as Mistral does', async (t) => {
   const user = '{% if loop.index >= messages|length - 1 %}SYSTEM {% endif %}{{ m.content }}<|start|>';
-  const chatTemplate = `{% for m in messages %}{% if m.role == 'user' %}${user}{% else %} {{ m.content }}<|end|>{% endif %}{% endfor %}`;
-  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplate }), [' a<|end|>', ' b<|end|>']);
+  const chatTemplateSource = `{% for m in messages %}{% if m.role == 'user' %}${user}{% else %} {{ m.content }}<|end|>{% endif %}{% endfor %}`;
+  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplateSource }), [' a<|end|>', ' b<|end|>']);
 });
 
 test("an EOS after the whole chat, as in Phi-3, is not the last turn's", async (t) => {
   const after = '{% if add_generation_prompt %}<|start|>assistant:{% else %}<|end|>{% endif %}';
-  const chatTemplate = template('{{ m.content }}<|end|>;', after);
-  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplate }), ['a<|end|>', 'b<|end|>']);
+  const chatTemplateSource = template('{{ m.content }}<|end|>;', after);
+  t.deepEqual(await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplateSource }), ['a<|end|>', 'b<|end|>']);
 });
 
 test('empty turns, and turns that quote special tokens, keep their bounds', async (t) => {
@@ -52,12 +55,12 @@ test('empty turns, and turns that quote special tokens, keep their bounds', asyn
 
 test('tool calls are targets, and tools and their results are not', async (t) => {
   const body = '{{ m.content }}{% if m.tool_calls %}{{ m.tool_calls|tojson }}{% endif %}<|end|>';
-  const chatTemplate = `{% if tools is not none %}{{ tools|tojson }}{% endif %}${template(body)}`;
+  const chatTemplateSource = `{% if tools is not none %}{{ tools|tojson }}{% endif %}${template(body)}`;
   const [user, assistant] = turns('q', 'a');
   const call = { role: 'assistant', content: null, tool_calls: [{ name: 'é<', arguments: { x: 1 } }] };
   const row = { messages: [user, call, { role: 'tool', content: '2' }, assistant], tools: [{ name: 'f' }] };
-  t.true((await load(t, [row], { chatTemplate })).texts[0].startsWith('[{"name": "f"}]<|start|>'));
-  const targets = await targetsOf(t, row, { chatTemplate });
+  t.true((await load(t, [row], { chatTemplateSource })).texts[0].startsWith('[{"name": "f"}]<|start|>'));
+  const targets = await targetsOf(t, row, { chatTemplateSource });
   t.deepEqual(targets, ['[{"name": "é<", "arguments": {"x": 1}}]<|end|>', 'a<|end|>']);
 });
 
@@ -69,18 +72,18 @@ test('a turn that opens the chat is not a target, with a warning', async (t) => 
 
 test('a template whose turns cannot be found is refused with the reason', async (t) => {
   const rows = [{ messages: turns('q', 'a') }];
-  for (const [chatTemplate, reason] of [
+  for (const [chatTemplateSource, reason] of [
     [template('{{ m.content }};'), /does not close each of them with a special token/],
     [template('{{ m.content }};', '<|end|>'), /does not close each of them with a special token/],
     [template('<|end|>'), /does not write the assistant's text/],
     [PLAIN.replace('assistant:', 'assistant:Sure'), /does not open them with its generation prompt/],
   ]) {
-    await refused(t, rows, reason, { chatTemplate });
-    await t.notThrowsAsync(load(t, rows, { chatTemplate, trainOn: 'all' }));
+    await refused(t, rows, reason, { chatTemplateSource });
+    await t.notThrowsAsync(load(t, rows, { chatTemplateSource, trainOn: 'all' }));
   }
-  await refused(t, rows, /not valid Jinja/, { chatTemplate: '{% for %}' });
+  await refused(t, rows, /not valid Jinja/, { chatTemplateSource: '{% for %}' });
   await refused(t, rows, /line 1: .* roles must alternate/, {
-    chatTemplate: "{{ raise_exception('roles must alternate') }}",
+    chatTemplateSource: "{{ raise_exception('roles must alternate') }}",
   });
 });
 
@@ -90,14 +93,14 @@ test('a prompt ends in the generation prompt', (t) => {
 });
 
 test('a generation prompt may open reasoning that a turn lacks, as in DeepSeek-R1', async (t) => {
-  const chatTemplate = PLAIN.replace('assistant:', 'assistant:<think>\n');
-  const targets = await targetsOf(t, turns('q', 'a', 'q', '<think>\nhm</think>b'), { chatTemplate });
+  const chatTemplateSource = PLAIN.replace('assistant:', 'assistant:<think>\n');
+  const targets = await targetsOf(t, turns('q', 'a', 'q', '<think>\nhm</think>b'), { chatTemplateSource });
   t.deepEqual(targets, ['a<|end|>', 'hm</think>b<|end|>']);
 });
 
 test("a turn that two tokens close includes both, as in Cohere's templates", async (t) => {
   const body = "{{ m.content }}{% if m.role == 'assistant' %}<|start|>{% endif %}<|end|>";
-  const targets = await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplate: template(body) });
+  const targets = await targetsOf(t, turns('q', 'a', 'q', 'b'), { chatTemplateSource: template(body) });
   t.deepEqual(targets, ['a<|start|><|end|>', 'b<|start|><|end|>']);
 });
 
@@ -107,9 +110,9 @@ test('generation tags decide only where the turns cannot be found without them',
       `{% if m.role == 'user' %}{{ m.content }}{% else %}{% generation %}{{ m.content }}.{% endgeneration %}{% endif %}${end}`,
     );
   const chat = turns('q', 'a', 'q', 'b');
-  t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged(';') }), ['a.', 'b.']);
-  t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged(';'), trainOn: 'last' }), ['b.']);
-  t.deepEqual(await targetsOf(t, chat, { chatTemplate: tagged('<|end|>') }), ['a.<|end|>', 'b.<|end|>']);
+  t.deepEqual(await targetsOf(t, chat, { chatTemplateSource: tagged(';') }), ['a.', 'b.']);
+  t.deepEqual(await targetsOf(t, chat, { chatTemplateSource: tagged(';'), trainOn: 'last' }), ['b.']);
+  t.deepEqual(await targetsOf(t, chat, { chatTemplateSource: tagged('<|end|>') }), ['a.<|end|>', 'b.<|end|>']);
 });
 
 const rendered = (source) => new ChatTemplate({ namedTokens: {} }, source).render([]);

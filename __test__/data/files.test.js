@@ -83,7 +83,7 @@ test('bad rows can be skipped, and each is counted with its line and cause', asy
   t.regex(report.warnings[0], /^5 of 7 rows were bad, and were skipped .*line 1: the row is not valid JSON/);
   await refused(t, [{ other: 1 }], /1 of 1 rows were bad.*`columns`/, { skipBadRows: true });
   const chats = [{ text: 'a' }, { instruction: 'Q', output: 'A' }];
-  await refused(t, chats, /not valid Jinja/, { skipBadRows: true, chatTemplate: '{% if' });
+  await refused(t, chats, /not valid Jinja/, { skipBadRows: true, chatTemplateSource: '{% if' });
 });
 
 test('patterns and folders give their files in sorted order', async (t) => {

@@ -24,7 +24,7 @@ test('a turn can be marked as context, and history comes before an instruction',
 });
 
 test('a template that writes no message is refused', async (t) => {
-  await refused(t, [{ messages: turns('Q', 'A') }], /writes none/, { chatTemplate: 'chatml', trainOn: 'all' });
+  await refused(t, [{ messages: turns('Q', 'A') }], /writes none/, { chatTemplateSource: 'chatml', trainOn: 'all' });
 });
 
 test('a table neither loses text under a nameless column nor trains on a repeated header', async (t) => {

@@ -102,7 +102,7 @@ test('every form of tool call reaches the template in one form', async (t) => {
     shareGpt(JSON.stringify(call)),
     shareGpt(JSON.stringify([asString])),
   ];
-  const { texts } = await load(t, rows, { chatTemplate: '{{ [messages, tools] | tojson }}', trainOn: 'all' });
+  const { texts } = await load(t, rows, { chatTemplateSource: '{{ [messages, tools] | tojson }}', trainOn: 'all' });
   const { messages, tools } = openAi({ content: '', tool_calls: wrapped(call) });
   const expected = [messages.with(3, { role: 'assistant', content: 'A' }), tools];
   for (const text of texts) t.deepEqual(JSON.parse(text.replace(/[«»]/g, '')), expected);
@@ -119,9 +119,9 @@ test("a tool's arguments and results keep the numbers and key order of the file"
   const data = '{"2": 1.0, "1": 12345678901234567890}';
   const calls = [data, JSON.stringify(data)].map((given) => `{"name": "f", "arguments": ${given}}`);
   const row = `{"messages": [{"role": "assistant", "tool_calls": [${calls}]}, {"role": "tool", "content": ${data}}]}`;
-  const chatTemplate =
+  const chatTemplateSource =
     '{% for call in messages[0].tool_calls %}{{ call.arguments | tojson }}{% endfor %}{{ messages[1].content | tojson }}';
-  const { arrays } = await load(t, row, { chatTemplate, trainOn: 'all' });
+  const { arrays } = await load(t, row, { chatTemplateSource, trainOn: 'all' });
   t.is(Buffer.from(arrays[0].tokens).toString(), data.repeat(3));
 });
 

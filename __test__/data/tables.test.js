@@ -70,7 +70,7 @@ const fixture = (name) => readFileSync(new URL(`../fixtures/parquet/${name}`, im
 const ROWS = JSON.parse(fixture('rows.json'));
 
 test("pyarrow's Parquet gives the tokens of the rows that it was made from", async (t) => {
-  const options = { chatTemplate: '{{ [messages, tools] | tojson }}', trainOn: 'all' };
+  const options = { chatTemplateSource: '{{ [messages, tools] | tojson }}', trainOn: 'all' };
   const codecs = ['none', 'snappy', 'gzip', 'brotli', 'zstd', 'lz4'].map((codec) => `pairs-${codec}`);
   for (const name of [...codecs, 'chats', 'ids']) {
     const found = await load(t, fixture(`${name}.parquet`), { name: 'part-0', ...options });

@@ -81,14 +81,14 @@ test('chats with tools get the tool_use template, from the config or from its ow
   for (const places of [[{ chat_template: listed }], [{ chat_template: 'overruled' }, files]]) {
     const using = tokenizerWith(t, STOCK.mistral_nemo, ...places);
     t.deepEqual((await load(t, rows, { using })).texts, [STOCK.mistral.texts.system, STOCK.mistral_nemo.texts.call]);
-    await refused(t, rows, /line 2: .* roles/, { using, chatTemplate: plain });
+    await refused(t, rows, /line 2: .* roles/, { using, chatTemplateSource: plain });
   }
 });
 
 test("a template sees the model's own named tokens, and today's date only outside training", (t) => {
   const tokenizer = tokenizerWith(t, STOCK.mistral, { turn_token: '[INST]', extra_special_tokens: { stop: '</s>' } });
-  const chatTemplate = "{{ turn_token }}{{ stop }}{{ strftime_now('%Y') }}";
-  t.is(new ChatTemplate(tokenizer, chatTemplate).render([]), '[INST]</s>2024');
-  const year = Number(tokenizer.decode(renderPrompt(tokenizer, [], { chatTemplate })).slice(-4));
+  const chatTemplateSource = "{{ turn_token }}{{ stop }}{{ strftime_now('%Y') }}";
+  t.is(new ChatTemplate(tokenizer, chatTemplateSource).render([]), '[INST]</s>2024');
+  const year = Number(tokenizer.decode(renderPrompt(tokenizer, [], { chatTemplateSource })).slice(-4));
   t.true(year > 2024 && year <= new Date().getFullYear());
 });

@@ -1,12 +1,13 @@
 import test from 'ava';
 import fc from 'fast-check';
 import * as shardline from '../../dist/index.js';
+import { Decoder } from '../../dist/models/decoder.js';
 import { defaultDevice } from '../../dist/tensor/device.js';
 import { range } from '../support/arrays.js';
 import { sharedRun, thrownBy } from './support.js';
 import { documentsOf, packed, tinyDecoder, VOCABULARY, weightedObjective } from './tiny-decoder.js';
 
-const { Accumulator, Decoder, Mesh, nn, noGrad, Optimizer, scope, shard, shardDecoder, tensor } = shardline;
+const { Accumulator, Mesh, nn, noGrad, Optimizer, scope, shard, shardDecoder, tensor } = shardline;
 const [RANKS, DRAWS] = defaultDevice() === 'cpu' ? [6, 60] : [4, 8];
 const between = (min, max) => fc.integer({ min, max });
 const ALGORITHMS = {

@@ -1,5 +1,6 @@
 // A small decoder with dense and expert layers, and its loss computed without contexts or sharding.
-import { backward, Decoder, nn, ops, scope, tensor } from '../../dist/index.js';
+import { backward, nn, ops, scope, tensor } from '../../dist/index.js';
+import { Decoder } from '../../dist/models/decoder.js';
 import { range } from '../support/arrays.js';
 import { seededRandom } from '../support/seeded-random.js';
 import { gradientShards } from './support.js';

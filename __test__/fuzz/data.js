@@ -152,8 +152,8 @@ const FIELDS = 'role content tool_calls function_call function arguments assista
 export async function rowForms(dice, folder) {
   const path = written(folder, 'a.jsonl', JSON.stringify(mutateJson(dice, dice.pick(ROWS), FIELDS)));
   const options = { asChat: dice.oneIn(3), trainOn: dice.pick(['assistant', 'last', 'all']) };
-  const chatTemplate = dice.pick(TEMPLATES).replace(/<\|(im_end|eot_id)\|>/g, '<|end|>');
-  const found = await unlessRefused(() => load(folder, path, { ...options, chatTemplate }));
+  const chatTemplateSource = dice.pick(TEMPLATES).replace(/<\|(im_end|eot_id)\|>/g, '<|end|>');
+  const found = await unlessRefused(() => load(folder, path, { ...options, chatTemplateSource }));
   if (!found) return false;
   const { tokens, labels } = found.examples.get(0);
   assert.ok(tokens.length === labels.length && tokens.every((id) => id >= 0 && id < 300));

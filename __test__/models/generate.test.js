@@ -107,7 +107,7 @@ test('no native memory is left after a whole, a stopped or a failed generation',
 
   const failing = generate(decoder, PROMPT);
   failing.next();
-  decoder.layers[1].interceptor = () => {
+  decoder.layers[1].forward = () => {
     throw new Error('from a layer');
   };
   t.throws(() => failing.next(), { message: 'from a layer' });

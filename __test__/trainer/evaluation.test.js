@@ -58,6 +58,15 @@ test('loss and accuracy are those of the plain logits, in several chunks and on 
   }
 });
 
+test("evaluate passes over a run's own options, but not over a misspelt one or a missing template", async (t) => {
+  const { at, options } = await tinyRun(t);
+  const { model, data } = options;
+  t.deepEqual(await evaluate({ model, data, lr: 0.1, out: at('unused') }), await evaluate({ model, data }));
+  await t.throwsAsync(evaluate({ model, data, maxLenght: 8 }), { code: 'input', message: /no option `maxLenght`/ });
+  const missing = { code: 'input', message: /none\.jinja.*give `chatTemplate` the path/ };
+  await t.throwsAsync(evaluate({ model, data, chatTemplate: at('none.jinja') }), missing);
+});
+
 for (const [name, variant] of Object.entries({
   'a model with label smoothing': { steps: 14, labelSmoothing: 0.1 },
   'bf16 LoRA on two ranks': {

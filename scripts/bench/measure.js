@@ -6,7 +6,11 @@ import { fileURLToPath } from 'node:url';
 const POLL_MILLISECONDS = 50;
 
 export const beside = (name) => fileURLToPath(new URL(name, import.meta.url));
-export const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
+
+export function median(values) {
+  const sorted = values.toSorted((a, b) => a - b);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+}
 
 export function readProc(path) {
   try {

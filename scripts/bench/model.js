@@ -1,7 +1,9 @@
-// The SmolLM2-135M shape and one with experts, with random weights and tokens, so that no benchmark needs the Hub.
+// The SmolLM2-135M shape and one with experts, with random weights and tokens, so that few benchmarks need the Hub.
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { loadDecoder, saveDecoder } from '../../dist/index.js';
+
+export const CHAT_MODEL = 'HuggingFaceTB/SmolLM2-135M-Instruct';
 
 export const CONFIG = {
   model_type: 'llama',

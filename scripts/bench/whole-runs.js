@@ -1,8 +1,8 @@
 // What only Shardline's side is measured for: its start, and its memory with QLoRA and with long examples.
-import { readFileSync, rmSync } from 'node:fs';
+import { copyFileSync, readFileSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { beside, measure, median, printTable } from './measure.js';
-import { CONFIG, writeModel, writeRows } from './model.js';
+import { CHAT_MODEL, CONFIG, writeModel, writeRows } from './model.js';
 
 /** Runs the command line. */
 async function train({ model, scratch }, data, flags) {
@@ -31,16 +31,23 @@ export async function benchQlora(setting) {
   printTable('QLoRA: rank 16, --recompute, microbatches of 512 tokens, with the last checkpoint and the export', rows);
 }
 
-export async function benchStart(setting) {
-  const data = writeRows(join(setting.scratch, 'start.jsonl'), 1000, 8);
+/** Each run has a new copy of the chats, so it tokenizes them. The first one fills the caches, and is not counted. */
+export async function benchStart({ scratch, rounds, quick, ...setting }) {
+  const model = quick ? setting.model : CHAT_MODEL;
   const rows = [['ranks', 'seconds']];
   for (const ranks of [1, 2]) {
     const times = [];
     const flags = ['--ranks', ranks, '--steps', 1, '--batch-size', 2, '--profile', '--no-checkpoints'];
-    for (let round = 0; round < setting.rounds; round++) times.push((await train(setting, data, flags)).secondsToStart);
-    rows.push([ranks, median(times).toFixed(2)]);
+    for (let round = 0; round <= rounds; round++) {
+      const data = join(scratch, `start-${ranks}-${round}.jsonl`);
+      if (quick) writeRows(data, 48, 8);
+      else copyFileSync(beside('../../examples/data/pirate.jsonl'), data);
+      times.push((await train({ model, scratch }, data, flags)).secondsToStart);
+    }
+    rows.push([ranks, median(times.slice(1)).toFixed(2)]);
   }
-  printTable("From the command to the start of the first step, with the model's files in the page cache", rows);
+  const input = quick ? 'a model folder and rows of ids' : 'a cached Hub model and 48 chats';
+  printTable(`From the command to the start of the first step, with ${input}`, rows);
 }
 
 export async function benchLength({ scratch, quick }) {

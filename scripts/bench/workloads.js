@@ -2,7 +2,7 @@
 import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { addAdapter, loadDecoder, loadExamples, saveAdapter } from '../../dist/index.js';
-import { CONFIG, EXPERT_CONFIG, writeModel, writeRows } from './model.js';
+import { CHAT_MODEL, CONFIG, EXPERT_CONFIG, writeModel, writeRows } from './model.js';
 
 const GSM8K = 'https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/train.jsonl';
 const EAGER_AND_COMPILED = { eager: {}, compiled: { compiled: true } };
@@ -49,7 +49,7 @@ async function lora(setting) {
     ...['gsm8k.jsonl', 'chats.jsonl', 'adapter'].map((name) => join(scratch, name)),
   ];
   writeFileSync(source, (await gsm8kRows(setting)).split('\n', steps * batchSize).join('\n'));
-  const decoder = await loadDecoder('HuggingFaceTB/SmolLM2-135M-Instruct');
+  const decoder = await loadDecoder(CHAT_MODEL);
   const { examples } = await loadExamples([source], {
     ...{ tokenizer: () => decoder.tokenizer(), maxLength: 1024, vocabularySize: decoder.config.vocabularySize },
     ...{ columns: { prompt: 'question', completion: 'answer' }, asChat: true },

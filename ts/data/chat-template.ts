@@ -81,7 +81,7 @@ export class ChatTemplate {
 /** Options of `renderPrompt`. */
 export interface PromptOptions {
   /** Jinja source to use in place of the model's template. */
-  readonly chatTemplate?: string;
+  readonly chatTemplateSource?: string;
   /** The tools that the model may call, as the template takes them. */
   readonly tools?: readonly unknown[];
 }
@@ -90,9 +90,9 @@ export interface PromptOptions {
 export function renderPrompt(
   tokenizer: Tokenizer,
   messages: readonly ChatMessage[],
-  { chatTemplate, tools }: PromptOptions = {},
+  { chatTemplateSource, tools }: PromptOptions = {},
 ): Int32Array {
-  const text = new ChatTemplate(tokenizer, chatTemplate, new Date()).render(messages, {
+  const text = new ChatTemplate(tokenizer, chatTemplateSource, new Date()).render(messages, {
     tools,
     generationPrompt: true,
   });

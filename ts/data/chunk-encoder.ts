@@ -16,7 +16,7 @@ export interface EncodeOptions extends RowOptions {
   /** The model's, which every token id must be below. */
   readonly vocabularySize: number;
   /** Jinja source to use in place of the model's template. */
-  readonly chatTemplate?: string;
+  readonly chatTemplateSource?: string;
   /** Default: 'assistant'. */
   readonly trainOn?: TrainOn;
   /** Leaves out and counts the rows that would be refused. */
@@ -55,14 +55,14 @@ export class ChunkEncoder {
   readonly #encoder: RowEncoder;
 
   constructor(loadTokenizer: () => Tokenizer, options: EncodeOptions) {
-    const { maxLength, vocabularySize, chatTemplate, trainOn = 'assistant' } = options;
+    const { maxLength, vocabularySize, chatTemplateSource, trainOn = 'assistant' } = options;
     checkWhole('maxLength', maxLength, 2);
     checkWhole('vocabularySize', vocabularySize, 1);
     if (!TRAIN_ON.includes(trainOn)) {
       throw new ShardlineError('argument', `trainOn is ${trainOn}, but must be one of ${TRAIN_ON.join(', ')}`);
     }
     this.#options = options;
-    this.#encoder = new RowEncoder(loadTokenizer, chatTemplate, trainOn);
+    this.#encoder = new RowEncoder(loadTokenizer, chatTemplateSource, trainOn);
     this.reader = new RowReader(options);
   }
 
@@ -127,7 +127,7 @@ export class ChunkEncoder {
     if (row.form !== 'text') return;
     const { chatTemplate, eosId } = this.tokenizer;
     if (eosId === undefined) hints.add('The tokenizer names no EOS token, so the model will not learn where to stop');
-    if (row.prompt !== undefined && (this.#options.chatTemplate ?? chatTemplate)) {
+    if (row.prompt !== undefined && (this.#options.chatTemplateSource ?? chatTemplate)) {
       hints.add(
         'This model has a chat template, but prompts and completions are joined as text. Add --as-chat to use it',
       );

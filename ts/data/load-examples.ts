@@ -22,7 +22,7 @@ export interface LoadExamplesOptions {
   /** Reads a prompt and a completion as a user's and an assistant's turn. */
   readonly asChat?: boolean;
   /** Jinja source to use in place of the model's template. */
-  readonly chatTemplate?: string;
+  readonly chatTemplateSource?: string;
   /** A chat's targets: every assistant turn (the default), the last one, or every token. */
   readonly trainOn?: 'assistant' | 'last' | 'all';
   /** Leaves out and counts the rows that would be refused. */
@@ -31,7 +31,13 @@ export interface LoadExamplesOptions {
   readonly onProgress?: (bytes: number, totalBytes: number) => void;
 }
 
-const FLAGGED: readonly (keyof LoadExamplesOptions)[] = ['maxLength', 'columns', 'asChat', 'chatTemplate', 'trainOn'];
+const FLAGGED: readonly (keyof LoadExamplesOptions)[] = [
+  'maxLength',
+  'columns',
+  'asChat',
+  'chatTemplateSource',
+  'trainOn',
+];
 
 /** The length that examples are cut to unless one is given. */
 export const defaultMaxLength = (maxPositions = Number.POSITIVE_INFINITY): number => Math.min(2048, maxPositions);

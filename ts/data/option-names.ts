@@ -7,8 +7,10 @@ const QUOTED_OR_FLAG = /`[^`]*`|"(?:[^"\\]|\\.)*"|(?<=^|[\s(])--(no-)?([a-z][a-z
 /** Replaces the flags in `message` that stand for one of `options`. */
 export function withOptionNames(message: string, options: readonly string[]): string {
   return message.replace(QUOTED_OR_FLAG, (text, negation?: string, flag?: string) => {
-    const name = flag?.replace(/-([a-z])/g, (_, letter: string) => letter.toUpperCase());
-    if (name === undefined || !options.includes(name)) return text;
+    const plain = flag?.replace(/-([a-z])/g, (_, letter: string) => letter.toUpperCase());
+    // Where a flag names a file, the option may take its text.
+    const name = options.find((option) => option === plain || option === `${plain}Source`);
+    if (name === undefined) return text;
     return negation ? `\`${name}: false\`` : `\`${name}\``;
   });
 }

@@ -1,6 +1,6 @@
 import { ShardlineError } from '../native/index.js';
 import { Experts } from '../nn/experts.js';
-import { type AnyModule, assignPaths, parametersOutside } from '../nn/module.js';
+import { type AnyModule, assignPaths, INTERCEPTOR, parametersOutside } from '../nn/module.js';
 import type { DeviceChoice, Parameter } from '../nn/parameter.js';
 import { isRecording } from '../tensor/grad-mode.js';
 import { scope } from '../tensor/index.js';
@@ -137,7 +137,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
         return { position, name: nameOf(unit), parameters };
       }),
     );
-    for (const unit of this.#units) unit.interceptor = (run) => (this.#pass ? this.#pass.runUnit(unit, run) : run());
+    for (const unit of this.#units) unit[INTERCEPTOR] = (run) => (this.#pass ? this.#pass.runUnit(unit, run) : run());
   }
 
   /** The model's parameters, each of which holds this rank's shard. */
@@ -256,7 +256,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
 
 function checkUnits(model: AnyModule, units: readonly AnyModule[]): void {
   const modules = new Set(model.modules());
-  if ([...modules].some((module) => module.interceptor)) {
+  if ([...modules].some((module) => module[INTERCEPTOR])) {
     throw new ShardlineError('state', 'this model is sharded already; build it again to shard it another way');
   }
   for (const [position, unit] of units.entries()) {

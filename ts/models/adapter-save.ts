@@ -15,10 +15,10 @@ import { torchDType } from './load.js';
 import type { PretrainedDecoder } from './pretrained.js';
 import { WeightsWriter } from './safetensors.js';
 import { streamParameters } from './stream-parameters.js';
-import { isTextFile, type TextOptions, writeTextFiles } from './text-files.js';
+import { isTextFile, type SaveTextOptions, writeTextFiles } from './text-files.js';
 
 /** Options of `saveAdapter`. */
-export interface SaveAdapterOptions extends TextOptions {
+export interface SaveAdapterOptions extends SaveTextOptions {
   /** All ranks that hold parts of the model. The first writes the files. */
   readonly group?: Group;
   /** 'f32' (the default), 'bf16' or 'f16'. */

@@ -4,7 +4,7 @@ import type { Group } from '../distributed/group.js';
 import { unshard } from '../distributed/unshard.js';
 import { ShardlineError } from '../native/index.js';
 import type { LoraOptions } from '../nn/lora.js';
-import { assignPaths } from '../nn/module.js';
+import { assignPaths, INTERCEPTOR } from '../nn/module.js';
 import type { Parameter } from '../nn/parameter.js';
 import type { Tensor } from '../tensor/index.js';
 import { baseParameters, endsIn, liesIn, ownerOf, type Target, targetsOf } from './adapter-names.js';
@@ -73,7 +73,7 @@ const hasAdapter = (decoder: PretrainedDecoder): boolean => targetsOf(decoder).s
 
 export function checkAdaptable(decoder: PretrainedDecoder): void {
   if (hasAdapter(decoder)) throw new ShardlineError('state', 'this model has an adapter already; merge it first');
-  if (decoder.modules().some(({ interceptor }) => interceptor)) {
+  if (decoder.modules().some((module) => module[INTERCEPTOR])) {
     throw new ShardlineError('state', 'this model is sharded already; add the adapter before sharding it');
   }
 }

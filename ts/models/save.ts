@@ -10,10 +10,10 @@ import { PretrainedDecoder } from './pretrained.js';
 import { Weights, type WeightsEntry, WeightsWriter } from './safetensors.js';
 import { overlaps } from './stored-names.js';
 import { streamParameters } from './stream-parameters.js';
-import { isTextFile, type TextOptions, withFields, writeTextFiles } from './text-files.js';
+import { isTextFile, type SaveTextOptions, withFields, writeTextFiles } from './text-files.js';
 
 /** Options of `saveDecoder`. */
-export interface SaveDecoderOptions extends TextOptions {
+export interface SaveDecoderOptions extends SaveTextOptions {
   /** All ranks that hold parts of the model. The first writes the files. */
   readonly group?: Group;
   /** 'f32', 'bf16' or 'f16'; by default the parameters' own type. */

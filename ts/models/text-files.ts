@@ -10,9 +10,9 @@ export const GENERATION_FILE = 'generation_config.json';
 const TOKENIZER_CONFIG = 'tokenizer_config.json';
 
 /** Changes to the tokenizer's and the generation's files that are saved with a model or an adapter. */
-export interface TextOptions {
+export interface SaveTextOptions {
   /** Jinja source to save in place of the model's chat templates. */
-  readonly chatTemplate?: string;
+  readonly chatTemplateSource?: string;
   /** Ids at which the saved generation settings stop, besides the model's own EOS ids. */
   readonly stopTokens?: readonly number[];
 }
@@ -51,12 +51,12 @@ function generationSettings(decoder: PretrainedDecoder, stopTokens: readonly num
   return withFields(own ?? JSON.stringify({ bos_token_id, pad_token_id }), changes);
 }
 
-export function writeTextFiles(decoder: PretrainedDecoder, draft: FolderDraft, options: TextOptions): void {
-  const { chatTemplate, stopTokens } = options;
+export function writeTextFiles(decoder: PretrainedDecoder, draft: FolderDraft, options: SaveTextOptions): void {
+  const { chatTemplateSource, stopTokens } = options;
   const files = readTextFiles(decoder.folder);
-  if (chatTemplate !== undefined) {
+  if (chatTemplateSource !== undefined) {
     for (const name of files.keys()) if (name.includes('chat_template')) files.delete(name);
-    files.set(TEMPLATE_FILE, chatTemplate);
+    files.set(TEMPLATE_FILE, chatTemplateSource);
     // Some readers look in the config first.
     const config = files.has(TOKENIZER_CONFIG) && readText(join(decoder.folder, TOKENIZER_CONFIG));
     if (config) files.set(TOKENIZER_CONFIG, withFields(config, { chat_template: undefined }));

@@ -1,4 +1,4 @@
-/** What kind of thing went wrong. The library guide describes each code. */
+/** What kind of thing went wrong. The library guide describes each code. Later releases may add codes. */
 export type ErrorCode =
   | 'argument'
   | 'shape'

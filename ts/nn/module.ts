@@ -7,6 +7,9 @@ export type AnyModule = Module<never, unknown>;
 /** Runs a module's call with something around it, such as gathering its parameters. */
 export type Interceptor = <T>(run: () => T) => T;
 
+/** @internal A symbol, so that no field of a subclass can take its place. */
+export const INTERCEPTOR: unique symbol = Symbol('interceptor');
+
 /**
  * A part of a model. Its fields that hold parameters, modules or arrays of them are found by name. Subclasses write
  * `forward`, and callers use `call`.
@@ -19,7 +22,7 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
   /** Whether the backward pass runs this module again, in place of keeping its activations. */
   recomputes = false;
   /** @internal */
-  interceptor: Interceptor | undefined;
+  [INTERCEPTOR]: Interceptor | undefined;
 
   /** The module's computation. */
   protected abstract forward(...args: Args): Result;
@@ -32,7 +35,8 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
 
   /** Runs `body` with this module's parameters at hand: gathered, if it is a unit of a sharded model. */
   withParameters<T>(body: () => T): T {
-    return this.interceptor ? this.interceptor(() => scope(body)) : scope(body);
+    const intercept = this[INTERCEPTOR];
+    return intercept ? intercept(() => scope(body)) : scope(body);
   }
 
   /** This module and all below it, each once, parents first. */

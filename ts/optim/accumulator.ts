@@ -17,7 +17,7 @@ export interface AccumulatorOptions {
 }
 
 /** How much a microbatch adds to the denominator. The weight is by default the count. */
-export interface Share {
+export interface MicrobatchShare {
   /** Its targets. A window that is not weighted needs this. */
   readonly count?: number | bigint;
   /** For a weighted window. */
@@ -25,7 +25,7 @@ export interface Share {
 }
 
 /** A microbatch's loss without a loss context: a sum, or a mean that its share multiplies. */
-export type MicrobatchLoss = Share & ({ readonly sum: Tensor } | { readonly mean: Tensor });
+export type MicrobatchLoss = MicrobatchShare & ({ readonly sum: Tensor } | { readonly mean: Tensor });
 
 /** What a window has taken in. */
 export interface WindowTotals {
@@ -116,7 +116,7 @@ export class Accumulator extends Owned {
   }
 
   /** Adds gradients that were computed elsewhere: those of a microbatch's sum, without the loss scale. */
-  add(gradients: Gradients, share: Share): void {
+  add(gradients: Gradients, share: MicrobatchShare): void {
     const { count, weight } = this.#checkShare(share);
     const leaves = [...gradients.sums.keys()];
     this.#checkLeaves(leaves);
@@ -194,7 +194,7 @@ export class Accumulator extends Owned {
     };
   }
 
-  #checkShare({ count, weight = Number(count) }: Share): { count: bigint; weight: number } {
+  #checkShare({ count, weight = Number(count) }: MicrobatchShare): { count: bigint; weight: number } {
     if (count === undefined && !this.weighted)
       throw new ShardlineError('argument', "a counted window needs each microbatch's count");
     const exact = count === undefined ? 0n : exactCount(count);

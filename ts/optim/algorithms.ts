@@ -132,7 +132,7 @@ export const adan = (options: AdanOptions = {}): Algorithm =>
   builtIn('adan', 1e-3, options, { betas: [0.98, 0.92, 0.99], eps: 1e-8, noProx: false });
 
 /** Flat f32 tensors of one size, which hold the same elements of a parameter. */
-export interface Elements<Slot extends string> {
+export interface UpdateElements<Slot extends string> {
   /** In f32: the master, if there is one. */
   readonly weight: Tensor;
   /** One tensor for each slot. */
@@ -141,8 +141,8 @@ export interface Elements<Slot extends string> {
 
 /** Gives the new weight and state. The gradient is already unscaled and clipped, and `step` counts from 1. */
 export type ElementwiseUpdate<Slot extends string> = (
-  current: Elements<Slot> & { readonly gradient: Tensor; readonly lr: number; readonly step: number },
-) => Elements<Slot>;
+  current: UpdateElements<Slot> & { readonly gradient: Tensor; readonly lr: number; readonly step: number },
+) => UpdateElements<Slot>;
 
 /** What `defineAlgorithm` takes. */
 export interface AlgorithmDefinition<Slot extends string> {

@@ -5,7 +5,7 @@ import type { Group } from '../distributed/group.js';
 import { ShardlineError } from '../native/index.js';
 import { attachedSnapshots } from '../optim/snapshots.js';
 import { scope } from '../tensor/index.js';
-import { type CaptureOptions, type Contents, planContents, type Training, tensorsToWrite } from './contents.js';
+import { type CaptureOptions, type Contents, planContents, type RecordContents, tensorsToWrite } from './contents.js';
 import { FolderDraft } from './folder-draft.js';
 import { MANIFEST_FILE, manifestText } from './manifest.js';
 import { ShardWriter } from './shard-file.js';
@@ -38,7 +38,7 @@ export class PendingRecord implements Disposable {
   constructor(
     /** Where the record will be. */
     readonly folder: string,
-    training: Training,
+    training: RecordContents,
     options: CaptureOptions,
     trainingGoesOn: boolean,
   ) {
@@ -123,7 +123,7 @@ export class PendingRecord implements Disposable {
  * Writes a record of this moment to a new folder, which appears whole or not at all. It never steps, normalizes or
  * clears anything, so it may be called in the middle of a window.
  */
-export function capture<State>(folder: string, training: Training<State>, options: CaptureOptions = {}): void {
+export function capture<State>(folder: string, training: RecordContents<State>, options: CaptureOptions = {}): void {
   const record = new PendingRecord(folder, training, options, false);
   while (!record.commitWithin(BLOCKING_TURN_MILLISECONDS));
 }
@@ -131,7 +131,7 @@ export function capture<State>(folder: string, training: Training<State>, option
 /** Like `capture`, but returns once the moment is fixed. Training may go on while the files are written. */
 export function captureAsync<State>(
   folder: string,
-  training: Training<State>,
+  training: RecordContents<State>,
   options: CaptureOptions = {},
 ): PendingRecord {
   return new PendingRecord(folder, training, options, true);

@@ -18,7 +18,7 @@ export interface HasParameters {
 }
 
 /** What a record holds. Only the model is required. */
-export interface Training<State = unknown> {
+export interface RecordContents<State = unknown> {
   /** Its parameters are stored by their paths. */
   readonly model: HasParameters;
   /** Its groups' options and state. */
@@ -69,7 +69,7 @@ export function describeGroup({ algorithm, parameters, lr, clip, masterWeights }
 }
 
 /** All that must be the same on every rank. */
-function describeShared({ optimizer, schedule, window }: Training, parameters: readonly Parameter[]): Contents {
+function describeShared({ optimizer, schedule, window }: RecordContents, parameters: readonly Parameter[]): Contents {
   const states = optimizer?.heldStates();
   return {
     optimizer: optimizer?.groups.map(describeGroup),
@@ -91,7 +91,7 @@ function describeShared({ optimizer, schedule, window }: Training, parameters: r
   };
 }
 
-function checkBelongs({ optimizer, window }: Training, parameters: readonly Parameter[]): void {
+function checkBelongs({ optimizer, window }: RecordContents, parameters: readonly Parameter[]): void {
   const [known, leaves] = [new Set(parameters), new Set(parameters.map(({ leaf }) => leaf))];
   const stray = optimizer?.groups.flatMap((group) => group.parameters).find((parameter) => !known.has(parameter));
   if (stray) throw new ShardlineError('argument', `capture: the optimizer has ${stray}, which is not the model's`);
@@ -116,7 +116,7 @@ function checkAlike(reports: readonly Report[], group: Group | undefined): void 
 }
 
 /** Agrees with the other ranks on who writes what. It changes nothing. */
-export function planContents(training: Training, { group, frozen = 'store' }: CaptureOptions): Contents {
+export function planContents(training: RecordContents, { group, frozen = 'store' }: CaptureOptions): Contents {
   const isLeftOut = ({ trainable }: Parameter): boolean => frozen === 'fingerprint' && !trainable;
   let state: unknown;
   training.window?.gatherReplicas();
@@ -156,7 +156,7 @@ export function planContents(training: Training, { group, frozen = 'store' }: Ca
 
 /** Views of what a rank writes, by name. With `copyGradients`, the next backward pass may run while they are read. */
 export function tensorsToWrite(
-  { model, optimizer, window }: Training,
+  { model, optimizer, window }: RecordContents,
   contents: Contents,
   rank: number,
   copyGradients: boolean,

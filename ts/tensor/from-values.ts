@@ -20,7 +20,7 @@ export type TensorValues = number | bigint | boolean | HostArray | readonly Tens
 export interface TensorOptions {
   /** By default, the nesting of the values. */
   shape?: Shape;
-  /** By default, that of a typed array, and otherwise f32. */
+  /** By default f32, but f64, i32 or i64 for a Float64Array, an Int32Array or a BigInt64Array. */
   dtype?: DType;
   /** By default the one of `setDefaultDevice`. */
   device?: Device;

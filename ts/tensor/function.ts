@@ -1,18 +1,27 @@
 import { ShardlineError } from '../native/index.js';
 import { isRecording, noGrad } from './grad-mode.js';
-import { type GradientTarget, type InputGradient, inputOf, Node, type NodeOptions, type Saved } from './graph.js';
+import {
+  type GradientTarget,
+  type InputGradient,
+  inputOf,
+  Node,
+  type NodeOptions,
+  type SavedTensors,
+} from './graph.js';
 import { scope } from './ownership.js';
 import { activeRegion, REPLAYED } from './recompute.js';
 import { isFloat, Tensor } from './tensor.js';
 
 /** What a function with its own gradient returns. */
-export type Outputs = Tensor | readonly Tensor[];
+export type FunctionOutputs = Tensor | readonly Tensor[];
 
 /** With several outputs, those that the loss does not depend on have no gradient. */
-export type GradientOf<O extends Outputs> = O extends Tensor ? Tensor : { readonly [K in keyof O]: Tensor | undefined };
+export type GradientOf<O extends FunctionOutputs> = O extends Tensor
+  ? Tensor
+  : { readonly [K in keyof O]: Tensor | undefined };
 
 /** What a backward rule is given. */
-export interface BackwardCall<O extends Outputs, S extends Saved> {
+export interface BackwardCall<O extends FunctionOutputs, S extends SavedTensors> {
   /** The gradient of the output. */
   readonly grad: GradientOf<O>;
   /** What `forward` saved. */
@@ -22,7 +31,7 @@ export interface BackwardCall<O extends Outputs, S extends Saved> {
 }
 
 /** What `withGradient` takes. */
-export interface FunctionDefinition<O extends Outputs, S extends Saved> {
+export interface FunctionDefinition<O extends FunctionOutputs, S extends SavedTensors> {
   /** For error messages. */
   name: string;
   /** The tensors that gradients go to. */
@@ -45,7 +54,7 @@ export interface FunctionDefinition<O extends Outputs, S extends Saved> {
  * });
  * ```
  */
-export function withGradient<const O extends Outputs, S extends Saved = Record<never, never>>(
+export function withGradient<const O extends FunctionOutputs, S extends SavedTensors = Record<never, never>>(
   definition: FunctionDefinition<O, S>,
 ): O {
   const { name, inputs } = definition;
@@ -78,7 +87,7 @@ export function withGradient<const O extends Outputs, S extends Saved = Record<n
 
 const isDifferentiable = (result: Tensor): boolean => isFloat(result.dtype);
 
-function record(options: NodeOptions, results: readonly Tensor[], saved: Saved): void {
+function record(options: NodeOptions, results: readonly Tensor[], saved: SavedTensors): void {
   if (!results.some(isDifferentiable)) return;
   const region = activeRegion();
   if (region?.replaying) {

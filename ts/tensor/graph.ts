@@ -18,7 +18,7 @@ export interface Leaf extends TensorSpec {
 }
 
 /** The tensors that a forward rule keeps for its backward rule, by name. */
-export type Saved = Readonly<Record<string, Tensor | undefined>>;
+export type SavedTensors = Readonly<Record<string, Tensor | undefined>>;
 
 /** Where an input's gradient goes. */
 export interface GradientTarget {
@@ -35,7 +35,7 @@ export type InputGradient = Tensor | undefined | ((target: GradientTarget) => Te
 export interface NodeCall {
   /** One per output; undefined where no gradient arrived. */
   readonly grads: readonly (Tensor | undefined)[];
-  readonly saved: Saved;
+  readonly saved: SavedTensors;
   /** Undefined for an input that needs no gradient. */
   target(input: number): GradientTarget | undefined;
   /** Where this backward pass puts the gradients of leaves. */
@@ -64,7 +64,7 @@ export interface Recomputation {
   replay(): void;
 }
 
-const NOTHING: Saved = {};
+const NOTHING: SavedTensors = {};
 
 let nodesMade = 0;
 
@@ -107,7 +107,7 @@ export class Node {
     return this.definition.name;
   }
 
-  save(tensors: Saved): void {
+  save(tensors: SavedTensors): void {
     const saved: Record<string, Tensor | undefined> = {};
     for (const name in tensors) {
       const tensor = tensors[name];
@@ -118,7 +118,7 @@ export class Node {
   }
 
   /** What was saved, with the tensors that have to be computed again. */
-  restore(): Saved {
+  restore(): SavedTensors {
     if (this.#recipes.length === 0) return this.saved;
     const restored = { ...this.saved };
     for (const { name, recipe } of this.#recipes) restored[name] = recipe.result;

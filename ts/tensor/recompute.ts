@@ -1,6 +1,6 @@
 import { ShardlineError } from '../native/index.js';
 import { isRecording, withRecording } from './grad-mode.js';
-import type { Leaf, Node, Recomputation, Saved } from './graph.js';
+import type { Leaf, Node, Recomputation, SavedTensors } from './graph.js';
 import { scope } from './ownership.js';
 import { Tensor } from './tensor.js';
 
@@ -14,7 +14,7 @@ import { Tensor } from './tensor.js';
 /** Marks a tensor of the second run as needing a gradient, so that ops save what they saved the first time. */
 export const REPLAYED: Leaf = { shape: [], dtype: 'f32', device: 'cpu' };
 
-const holdsTensors = (saved: Saved): boolean => Object.values(saved).some((tensor) => tensor !== undefined);
+const holdsTensors = (saved: SavedTensors): boolean => Object.values(saved).some((tensor) => tensor !== undefined);
 
 /** Copies arrays and plain objects, with `change` applied to each tensor in them. */
 function mapTensors<T>(value: T, change: (tensor: Tensor) => Tensor): T {
@@ -58,7 +58,7 @@ class Region implements Recomputation {
     };
   }
 
-  adopt(node: Node, saved: Saved): void {
+  adopt(node: Node, saved: SavedTensors): void {
     if (!holdsTensors(saved)) return;
     node.recomputation = this;
     this.#nodes.push(node);
@@ -74,7 +74,7 @@ class Region implements Recomputation {
     if (this.#nodes[0]) throw this.#diverged(`left out ${this.#nodes[0].name}`);
   }
 
-  refill(name: string, saved: Saved): void {
+  refill(name: string, saved: SavedTensors): void {
     if (!holdsTensors(saved)) return;
     const node = this.#nodes.shift();
     if (node?.name !== name) throw this.#diverged(`ran ${name} in place of ${node?.name ?? 'nothing'}`);

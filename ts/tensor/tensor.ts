@@ -103,7 +103,10 @@ export class Tensor extends Owned {
   readonly #held: Held;
   #edge: Edge | undefined;
 
+  /** Not for programs: `tensor` makes one from values. */
+  constructor(useTheTensorFunction: never);
   /** @internal Takes over a handle from the addon. */
+  constructor(source: Handle | Held);
   constructor(source: Handle | Held) {
     const held = typeof source === 'number' ? hold(source) : source;
     super();

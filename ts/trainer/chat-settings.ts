@@ -2,8 +2,9 @@
 import { AssistantTurns } from '../data/assistant-turns.js';
 import { ChatTemplate } from '../data/chat-template.js';
 import { findChatTemplates, type Tokenizer } from '../models/tokenizer.js';
-import { ShardlineError } from '../native/index.js';
+import { messageOf, ShardlineError } from '../native/index.js';
 import { readText } from '../records/files.js';
+import { badOption } from './parse-options.js';
 
 interface ChatSettings {
   readonly chatTemplate?: string;
@@ -12,8 +13,16 @@ interface ChatSettings {
 
 const sources = new WeakMap<ChatSettings, string | undefined>();
 
+function readTemplate(path: string): string {
+  try {
+    return readText(path);
+  } catch (error) {
+    throw badOption(`${messageOf(error)}; give --chat-template the path of a file of Jinja`);
+  }
+}
+
 function findSource({ chatTemplate, adapter }: ChatSettings, modelFolder: string): string | undefined {
-  if (chatTemplate !== undefined) return readText(chatTemplate);
+  if (chatTemplate !== undefined) return readTemplate(chatTemplate);
   const [own] = adapter === undefined ? [] : findChatTemplates(adapter);
   return own === undefined || own === findChatTemplates(modelFolder)[0] ? undefined : own;
 }

@@ -16,7 +16,7 @@ import { Interrupted, statusOf } from './signals.js';
 import { wavesOfAll } from './waves.js';
 
 /** What `evaluate` gives. */
-export interface Evaluation {
+export interface EvalResult {
   /** The mean cross-entropy per target, without label smoothing. */
   readonly loss: number;
   /** The exponential of the loss. */
@@ -35,7 +35,7 @@ export async function evaluateExamples(
   examples: Examples,
   { settings, report }: RankTask<EvalSettings>,
   betweenWaves: () => Promise<void>,
-): Promise<Evaluation> {
+): Promise<EvalResult> {
   let [sum, correct, tokens, done] = [0, 0, 0, 0];
   const { training } = model.model;
   model.model.train(false);
@@ -63,7 +63,7 @@ export async function evaluateExamples(
 }
 
 /** One rank's part of `shardline eval`. */
-export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: AbortSignal): Promise<Evaluation> {
+export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: AbortSignal): Promise<EvalResult> {
   const { settings, group, report } = task;
   const mesh = makeMesh(settings, group);
   using decoder = await excused(() => openModel(task));

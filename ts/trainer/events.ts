@@ -46,7 +46,7 @@ export interface EvalMetrics {
   readonly best?: true;
 }
 
-/** What a run tells its user. Only rank 0 reports. */
+/** What a run tells its user. Only rank 0 reports. Later releases may add types, so pass over unknown ones. */
 export type RunEvent =
   | ({ readonly type: 'download' } & DownloadProgress)
   | { readonly type: 'note' | 'warning'; readonly message: string }

@@ -54,7 +54,7 @@ export async function loadData(
   return await loadCachedExamples(data, {
     tokenizer: () => decoder.tokenizer(),
     tokenizerFolder: decoder.folder,
-    chatTemplate: templateSourceOf(settings, decoder.folder),
+    chatTemplateSource: templateSourceOf(settings, decoder.folder),
     onProgress: (bytes, totalBytes) => report({ type: 'tokenizing', bytes, totalBytes }),
     ...{ maxLength, vocabularySize, columns, asChat, trainOn, skipBadRows },
   });

@@ -7,7 +7,7 @@ import { excused, isLaunched, joinedWorld } from '../distributed/world.js';
 import { resolveModel } from '../models/hub.js';
 import { ShardlineError } from '../native/index.js';
 import { checkSameOptions } from './agreement.js';
-import type { Evaluation } from './evaluate.js';
+import type { EvalResult } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
 import type { EvalOptions, TrainOptions } from './job-options.js';
 import { evalSettings, trainSettings } from './options.js';
@@ -144,6 +144,6 @@ export async function train(options: TrainOptions, hooks: JobOptions = {}): Prom
   return (await start({ kind: 'train', settings }, options, hooks)) as TrainResult;
 }
 
-export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<Evaluation> {
-  return (await start({ kind: 'eval', settings: evalSettings(options) }, options, hooks)) as Evaluation;
+export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<EvalResult> {
+  return (await start({ kind: 'eval', settings: evalSettings(options) }, options, hooks)) as EvalResult;
 }

@@ -1,5 +1,6 @@
 // The options of `train` and `eval`, and the checks of those that depend on each other.
 import { z } from 'zod';
+import { isRecord } from '../records/files.js';
 import { ADAPTER_OPTIONS, checkAdapterFlags, LORA_OPTIONS } from './adapters.js';
 import { DATA_OPTIONS } from './data-options.js';
 import type { EvalOptions, TrainOptions } from './job-options.js';
@@ -148,8 +149,13 @@ const DEFAULT_BATCH_SIZE = 8;
 export const batchSizeOf = ({ batchSize, batchTokens }: TrainSettings): number | undefined =>
   batchSize ?? (batchTokens === undefined ? DEFAULT_BATCH_SIZE : undefined);
 
+const ONLY_FOR_TRAINING = Object.keys(TRAIN_SCHEMA.shape).filter((name) => !Object.hasOwn(EVAL_SCHEMA.shape, name));
+
+/** A run's options are also `EvalOptions`, so those that only training needs are passed over. */
 export function evalSettings(options: EvalOptions): EvalSettings {
-  const settings = parseOptions(EVAL_SCHEMA, options);
+  const isOwn = ([name]: [string, unknown]): boolean => !ONLY_FOR_TRAINING.includes(name);
+  const own = isRecord(options) ? Object.fromEntries(Object.entries(options).filter(isOwn)) : options;
+  const settings = parseOptions(EVAL_SCHEMA, own);
   return { ...settings, ...choosePlacement(settings) };
 }
 

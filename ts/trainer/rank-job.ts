@@ -1,7 +1,7 @@
 // A job as one rank sees it.
 import { excused, world } from '../distributed/world.js';
 import type { ErrorCode } from '../native/index.js';
-import { type Evaluation, evaluateOnRank } from './evaluate.js';
+import { type EvalResult, evaluateOnRank } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
 import type { EvalSettings, TrainSettings } from './options.js';
 import type { TrainResult } from './run-result.js';
@@ -16,7 +16,7 @@ export type Job = JobRequest & {
   awaited: readonly RunEvent['type'][];
 };
 
-export type JobResult = TrainResult | Evaluation;
+export type JobResult = TrainResult | EvalResult;
 
 /** What a rank tells its launcher, which answers 'ready' with the job, and 'waiting' with whether it is aborted. */
 export type RankMessage =

@@ -81,7 +81,7 @@ function chatPrompt({ prompt, system, tools }: GenerateSettings, tokenizer: Toke
     ...(system === undefined ? [] : [{ role: 'system', content: system }]),
     { role: 'user', content: prompt },
   ];
-  return renderPrompt(tokenizer, messages, { chatTemplate: source, tools: tools ? readTools(tools) : undefined });
+  return renderPrompt(tokenizer, messages, { chatTemplateSource: source, tools: tools ? readTools(tools) : undefined });
 }
 
 function rawPrompt(settings: GenerateSettings, tokenizer: Tokenizer): Int32Array {

@@ -6,7 +6,7 @@ import { mergeAdapter } from '../models/adapter.js';
 import { isAdapterFile, saveAdapter } from '../models/adapter-save.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import { isModelFile, saveDecoder } from '../models/save.js';
-import type { TextOptions } from '../models/text-files.js';
+import type { SaveTextOptions } from '../models/text-files.js';
 import { ShardlineError } from '../native/index.js';
 import { isFolder } from '../records/files.js';
 import { checkReplaceable } from '../records/folder-draft.js';
@@ -41,13 +41,13 @@ export const portableName = (model: string): string => (isFolder(model) ? resolv
 export const exportsMasters = ({ precision, exportDtype = precision }: ResultSettings): boolean =>
   exportDtype !== precision;
 
-function textOptionsOf(decoder: PretrainedDecoder, settings: ResultSettings): TextOptions {
-  const chatTemplate = settings.templateSource ?? templateSourceOf(settings, decoder.folder);
+function textOptionsOf(decoder: PretrainedDecoder, settings: ResultSettings): SaveTextOptions {
+  const chatTemplateSource = settings.templateSource ?? templateSourceOf(settings, decoder.folder);
   try {
-    return { chatTemplate, stopTokens: endTokens(decoder.tokenizer(), chatTemplate) };
+    return { chatTemplateSource, stopTokens: endTokens(decoder.tokenizer(), chatTemplateSource) };
   } catch (error) {
     // A run on input_ids needs no tokenizer.
-    if (error instanceof ShardlineError) return { chatTemplate, stopTokens: [] };
+    if (error instanceof ShardlineError) return { chatTemplateSource, stopTokens: [] };
     throw error;
   }
 }

@@ -1,7 +1,7 @@
 import { setImmediate } from 'node:timers/promises';
 import { exchangeJson } from '../distributed/exchange-json.js';
 import { capture, captureAsync, type PendingRecord } from '../records/capture.js';
-import type { CaptureOptions, Training } from '../records/contents.js';
+import type { CaptureOptions, RecordContents } from '../records/contents.js';
 import { usesAdapter } from './adapters.js';
 import type { CheckpointState } from './checkpoint-state.js';
 import type { Reporter } from './events.js';
@@ -15,7 +15,7 @@ export interface Moment {
   readonly microbatches: number;
   /** The last gradient was not finite, so older checkpoints may be the only good ones. */
   readonly isSuspect: boolean;
-  training(): Training<CheckpointState>;
+  training(): RecordContents<CheckpointState>;
 }
 
 /** Where requests to save and to stop come from. */

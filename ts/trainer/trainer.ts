@@ -1,7 +1,7 @@
 // The command line's jobs, for programs. Their messages name options where the command line's name flags.
 import { rethrowWithOptionNames, withOptionNames } from '../data/option-names.js';
 import { type TrainerCallbacks, withCallbacks } from './callbacks.js';
-import type { Evaluation } from './evaluate.js';
+import type { EvalResult } from './evaluate.js';
 import type { Reporter, RunEvent } from './events.js';
 import * as exporting from './export.js';
 import type { EvalOptions, ExportOptions, GenerateTextOptions, TrainOptions } from './job-options.js';
@@ -56,11 +56,11 @@ export class Trainer {
   }
 }
 
-/** Does what `shardline eval` does. */
+/** Does what `shardline eval` does. It takes a run's options too, and passes over those that only training needs. */
 export function evaluate(
   options: EvalOptions,
   hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & RunOptions = {},
-): Promise<Evaluation> {
+): Promise<EvalResult> {
   return run((own) => jobs.evaluate(options, own), hooks, hooks);
 }
 
