@@ -47,7 +47,7 @@ for (const [signal, target, ranks] of CASES) {
     send(signal);
     const { status, stderr } = await ended;
     t.is(status, signal === 'SIGINT' ? 130 : 143, stderr);
-    t.regex(stderr, /stopped; add --resume/);
+    t.regex(stderr, /stopped; start it again with --resume/);
     const done = metricsOf(options.out).length;
     t.regex(checkpointsOf(options.out).at(-1), new RegExp(`^step-0*${done}\\b`));
 
