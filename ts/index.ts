@@ -81,8 +81,8 @@ export {
   type Objective,
   type ObjectiveLoss,
   type Preparation,
-  type Prompts,
 } from './objectives/objective.js';
+export type { Prompts, Samples } from './objectives/samples.js';
 export type { Figure } from './objectives/sums.js';
 export * as ops from './ops.js';
 export {

@@ -168,7 +168,7 @@ export function cutMicrobatches(
 }
 
 /** Sets the keys of an example's sequences apart. No run has this many examples. */
-const SEQUENCE_STRIDE = 2 ** 40;
+export const SEQUENCE_STRIDE = 2 ** 40;
 
 export function joinExamples(examples: readonly (Example & Pick<BatchItem, 'id'>)[]): PackedExamples {
   const total = examples.reduce((sum, { tokens }) => sum + tokens.length, 0);

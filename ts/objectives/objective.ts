@@ -8,6 +8,7 @@ import { checkOptions, ShardlineError } from '../native/index.js';
 import { isRecord } from '../support/files.js';
 import type { Tensor } from '../tensor/index.js';
 import type { Microbatch } from './microbatch.js';
+import type { Prompts, Samples } from './samples.js';
 import type { Figure } from './sums.js';
 
 /** One rank's part of a loss. The trainer adds these up over ranks and microbatches, and divides once. */
@@ -33,16 +34,6 @@ export interface Preparation {
   measure(compute: (microbatch: Microbatch) => Tensor): (microbatch: Microbatch) => Tensor;
 }
 
-/** What `sample` is given, alike on all ranks. */
-export interface Prompts {
-  /** A whole step's examples, or some of an evaluation's. */
-  readonly examples: readonly Example[];
-  /** A key for each one's random numbers. In training no other has it, and each evaluation has the same ones. */
-  readonly ids: readonly number[];
-  /** False in an evaluation. */
-  readonly isTraining: boolean;
-}
-
 /** What a run trains for. All ranks call its functions at the same points. */
 export interface Objective<Prepared = unknown> {
   /** A run cannot be resumed under another name. */
@@ -59,8 +50,8 @@ export interface Objective<Prepared = unknown> {
   readonly best?: { readonly lowest: string } | { readonly highest: string };
   /** Runs at each start, and gives what the other functions need. If that is disposable, the run disposes of it. */
   prepare?(preparation: Preparation): Prepared | Promise<Prepared>;
-  /** Gives an example to use in place of each of these, the same on all ranks. A checkpoint keeps those of its step. */
-  sample?(prompts: Prompts, prepared: Prepared): readonly Example[] | Promise<readonly Example[]>;
+  /** Gives an example, or else any number, in place of each of these. A checkpoint keeps those of its step. */
+  sample?(prompts: Prompts, prepared: Prepared): readonly Example[] | Samples | Promise<readonly Example[] | Samples>;
   /** Runs the model on one rank's microbatch, which may have no examples. */
   loss(microbatch: Microbatch, prepared: Prepared): ObjectiveLoss;
   /** Further figures of an evaluation, from its `loss` and its other figures. */

@@ -1,6 +1,6 @@
 // An objective at work on one rank's model. All ranks call each method at the same points.
 import type { BatchItem } from '../data/batches.js';
-import { boundariesOf, type Example, ExampleHash, type Examples } from '../data/examples.js';
+import { ExampleHash, type Examples } from '../data/examples.js';
 import { type CutOptions, wavesOfAll } from '../data/waves.js';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
 import { abandonOnError, inStage } from '../distributed/job/failure.js';
@@ -14,6 +14,7 @@ import { scope, Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import { Microbatch, type MicrobatchSetup } from './microbatch.js';
 import type { Objective, ObjectiveLoss, Preparation } from './objective.js';
+import { type Prompts, type Samples, samplesIn } from './samples.js';
 import { termsOf } from './sums.js';
 
 export interface ModelOnMesh {
@@ -39,13 +40,6 @@ function checkLoss(objective: Objective, loss: ObjectiveLoss): ObjectiveLoss {
     throw misbehaves(objective, 'must return { sum, count } from `loss`: a tensor of one element, and a whole number');
   checkOptions('a loss', loss, ['sum', 'count', 'figures']);
   return loss;
-}
-
-function isExample(example: Example): boolean {
-  const { tokens, labels } = example ?? {};
-  if (!(tokens instanceof Int32Array && labels instanceof Int32Array && tokens.length === labels.length)) return false;
-  const boundaries = boundariesOf(example);
-  return boundaries[0] === 0 && boundaries.at(-1) === tokens.length;
 }
 
 export class PreparedObjective implements ModelOnMesh, Disposable {
@@ -96,21 +90,33 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
   }
 
   /** What an objective that samples puts in place of these examples. */
-  async sample(items: readonly BatchItem[], from: Examples, isTraining: boolean): Promise<readonly Example[]> {
+  async sample(
+    items: readonly BatchItem[],
+    from: Examples,
+    { step, microBatchTokens }: Pick<Prompts, 'step' | 'microBatchTokens'>,
+  ): Promise<Samples> {
     const { objective, mesh } = this;
-    const prompts = { examples: items.map(({ index }) => from.get(index)), ids: items.map(({ id }) => id), isTraining };
+    const prompts: Prompts = {
+      examples: items.map(({ index }) => from.get(index)),
+      ids: items.map(({ id }) => id),
+      places: items.map(({ index }) => from.placeOf?.(index)),
+      ...{ step, isTraining: step > 0, microBatchTokens },
+      balances: step > 0 && this.#routerAuxLoss !== 0,
+    };
     const samples = await this.#awaited(async () => {
-      const given = await objective.sample?.(prompts, this.#prepared);
-      if (Array.isArray(given) && given.length === items.length && given.every(isExample)) return given as Example[];
+      const given = samplesIn(await objective.sample?.(prompts, this.#prepared), items.length);
+      if (given) return given;
       const form = 'with Int32Arrays `tokens` and `labels` of one length, and any `boundaries` from 0 to that length';
+      const other = '{ examples } with a list of those for each';
       throw misbehaves(
         objective,
-        `must return an example for each of the ${items.length} given to \`sample\`, ${form}`,
+        `must return an example for each of the ${items.length} given to \`sample\`, ${form}; or ${other}`,
       );
     });
     const hash = new ExampleHash();
-    for (const example of samples) hash.add(example);
-    const hashes = exchangeJson(mesh.world, 'the samples', hash.digest());
+    for (const example of samples.examples.flat()) hash.add(example);
+    const counts = [samples.leftOut, samples.withoutSignal === undefined, samples.examples.map(({ length }) => length)];
+    const hashes = exchangeJson(mesh.world, 'the samples', `${hash.digest()} ${counts}`);
     const odd = hashes.findIndex((one) => one !== hashes[0]);
     if (odd < 0) return samples;
     throw misbehaves(objective, `gave rank ${odd} other samples than rank 0; key its random numbers by the \`ids\``);
@@ -187,18 +193,4 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
       });
     }
   }
-}
-
-/** Samples as a data set, with the items that stand for those of their prompts. */
-export function asDataSet(
-  samples: readonly Example[],
-  prompts: readonly BatchItem[],
-  from: Examples,
-): { examples: Examples; items: BatchItem[] } {
-  const get = (index: number): Example => samples[index] as Example;
-  const placeOf = (index: number): string | undefined => from.placeOf?.((prompts[index] as BatchItem).index);
-  return {
-    examples: { length: samples.length, get, lengthOf: (index) => get(index).tokens.length, placeOf },
-    items: prompts.map(({ id }, index) => ({ index, id })),
-  };
 }

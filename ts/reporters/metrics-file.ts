@@ -1,4 +1,4 @@
-// Takes metrics.jsonl or eval.jsonl back to the step that a run resumes from.
+// Takes a log, such as metrics.jsonl, back to the step that a run resumes from.
 import { closeSync, openSync, readSync, truncateSync } from 'node:fs';
 import { withIoErrors } from '../support/files.js';
 
@@ -7,12 +7,13 @@ const CHUNK_BYTES = 1 << 20;
 const SAMPLED_LOADS = 2000;
 const LATEST_LOADS = 50;
 
-/** How the lines of both logs begin, without the step's number. */
-const OPENING = '{"step":,"loss":';
-
-/** A kill may have cut the first line short, and a power cut may have left zeros in its place. */
-export function isOwnLog(path: string): boolean {
-  const head = Buffer.alloc(2 * OPENING.length);
+/**
+ * Whether it begins with a step and then `field`. A kill may have cut the first line short, and a power cut may have
+ * left zeros in its place.
+ */
+export function isOwnLog(path: string, field = 'loss'): boolean {
+  const opening = `{"step":,"${field}":`;
+  const head = Buffer.alloc(2 * opening.length);
   withIoErrors(`read ${path}`, () => {
     const file = openSync(path, 'r');
     try {
@@ -25,7 +26,7 @@ export function isOwnLog(path: string): boolean {
     .toString('latin1')
     .replaceAll('\0', '')
     .replace(/(?<=:)\d+/, '');
-  return OPENING.startsWith(text.slice(0, OPENING.length));
+  return opening.startsWith(text.slice(0, opening.length));
 }
 
 /** The lines that are whole, with their line feeds. A kill may have cut the last one short. */
@@ -57,7 +58,7 @@ function withoutLoad(line: Buffer): string {
 }
 
 /** Drops the lines after `step`, and passes on the others. */
-export function rewind<Metrics>(path: string, step: number, onLine: (metrics: Metrics) => void): void {
+export function rewind<Metrics>(path: string, step: number, onLine?: (metrics: Metrics) => void): void {
   const stride = Math.ceil(step / SAMPLED_LOADS);
   let kept = 0;
   for (const line of wholeLines(path)) {
@@ -66,7 +67,7 @@ export function rewind<Metrics>(path: string, step: number, onLine: (metrics: Me
     kept += line.length;
     const needsLoad = ofLine % stride === 0 || ofLine > step - LATEST_LOADS;
     try {
-      onLine(JSON.parse(needsLoad ? line.toString('latin1') : withoutLoad(line)));
+      onLine?.(JSON.parse(needsLoad ? line.toString('latin1') : withoutLoad(line)));
     } catch {
       // A damaged line is a gap in the charts, and no reason to refuse a resume.
     }

@@ -13,10 +13,13 @@ const SHARD = /^rank-\d+\.safetensors$/;
 
 export const padded = (step: number): string => String(step).padStart(6, '0');
 
-const momentOf = (name: string): number[] => (NAME.exec(name) ?? []).slice(1).map((part) => Number(part ?? 0));
+function momentOf(name: string): [step: number, microbatches: number | undefined] {
+  const [, step, microbatches] = NAME.exec(name) ?? [];
+  return [Number(step ?? 0), microbatches === undefined ? undefined : Number(microbatches)];
+}
 
 function newestFirst(a: string, b: string): number {
-  const [[stepOfA = 0, waveOfA = 0], [stepOfB = 0, waveOfB = 0]] = [momentOf(a), momentOf(b)];
+  const [[stepOfA, waveOfA = -1], [stepOfB, waveOfB = -1]] = [momentOf(a), momentOf(b)];
   return stepOfB - stepOfA || waveOfB - waveOfA;
 }
 
@@ -33,9 +36,9 @@ function isRemnant(path: string): boolean {
 export class CheckpointFolder {
   constructor(readonly path: string) {}
 
-  /** After `step` whole steps, and `microbatches` on each rank of the next. */
-  pathFor(step: number, microbatches: number): string {
-    return join(this.path, `step-${padded(step)}${microbatches ? `-microbatch-${microbatches}` : ''}`);
+  /** After `step` whole steps, and `microbatches` on each rank of the next if that has begun. With 0 it has its samples. */
+  pathFor(step: number, microbatches: number | undefined): string {
+    return join(this.path, `step-${padded(step)}${microbatches === undefined ? '' : `-microbatch-${microbatches}`}`);
   }
 
   /** Their paths, the newest first. */
@@ -46,13 +49,13 @@ export class CheckpointFolder {
 
   /** The finished steps of each. */
   steps(): number[] {
-    return this.list().map((path) => momentOf(basename(path))[0] ?? 0);
+    return this.list().map((path) => momentOf(basename(path))[0]);
   }
 
   /** Removes only what a run wrote: no link, no folder that a user has named, and no other file in its own. */
   prune(keep: number): void {
     for (const path of this.list().slice(keep)) {
-      const [step = 0, microbatches = 0] = momentOf(basename(path));
+      const [step, microbatches] = momentOf(basename(path));
       // Renamed first, so that a kill leaves no half of a checkpoint under its name.
       const doomed = join(this.path, `.${basename(path)}.pruned`);
       withIoErrors(`remove ${path}`, () => {

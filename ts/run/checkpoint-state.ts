@@ -23,11 +23,18 @@ export const IDENTITY = z.object({
   objective: z.object({ name: z.string(), code: z.string().nullable() }).optional(),
 });
 
-const SAMPLE = z.object({
-  tokens: z.array(z.int()),
-  labels: z.array(z.int()),
+const GROUP = {
   boundaries: z.array(count).readonly().optional(),
   numbers: z.record(z.string(), anyNumber).readonly().optional(),
+};
+const PER_TOKEN = z.object({ name: z.string(), dtype: z.enum(['f32', 'i32']), length: count });
+
+/** Their arrays are in the record's tensor `samples`. */
+const SAMPLED = z.object({
+  /** For each prompt. */
+  examples: z.array(z.array(z.object({ length: count, ...GROUP, perToken: z.array(PER_TOKEN).optional() }))),
+  leftOut: count,
+  used: count,
 });
 
 /** The figures of a step's finished waves, summed over the ranks. */
@@ -36,7 +43,9 @@ const STEP_SO_FAR = z.object({
   /** The objective's other named sums. */
   sums: z.record(z.string(), anyNumber).optional(),
   /** What the objective has put in place of the step's examples, if it samples. */
-  samples: z.array(SAMPLE).optional(),
+  sampled: SAMPLED.optional(),
+  /** An earlier form of that: one for each prompt, with the run's position among them. */
+  samples: z.array(z.object({ tokens: z.array(z.int()), labels: z.array(z.int()), ...GROUP })).optional(),
   expertLoad: z.array(z.array(count)),
   inputTokens: count,
   seconds: z.number(),
@@ -62,12 +71,15 @@ const STATE = z.object({
   /** The examples that all ranks have used, counted on through the epochs. */
   position: count,
   skippedInARow: count,
+  /** Why the latest samples had nothing to learn from, if none before them had either. */
+  withoutSignal: z.string().optional(),
   stepSoFar: STEP_SO_FAR,
 });
 
 export type Identity = z.output<typeof IDENTITY>;
 export type Kernels = z.output<typeof KERNELS>;
 export type StepSoFar = z.output<typeof STEP_SO_FAR>;
+export type StoredSamples = z.output<typeof SAMPLED>;
 export type CheckpointState = z.output<typeof STATE>;
 
 export const isOfFirstRelease = (data: Identity['data']): boolean => data.treatments === undefined;

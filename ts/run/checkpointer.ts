@@ -8,14 +8,16 @@ import type { TrainSettings } from '../options/options.js';
 import { capture, captureAsync, type PendingRecord } from '../records/capture.js';
 import type { CaptureOptions, RecordContents } from '../records/contents.js';
 import type { Reporter } from '../reporters/events.js';
+import { scope } from '../tensor/index.js';
 import type { CheckpointState } from './checkpoint-state.js';
 import { isIoError, Outage } from './outage.js';
 import type { RunFolder } from './run-folder.js';
 
-/** A moment between two waves. `training` is collective. */
+/** A moment between two waves. `training` is collective, and may make tensors in the open scope. */
 export interface Moment {
   readonly step: number;
-  readonly microbatches: number;
+  /** Of the next step, if it has begun. One that has only its samples has 0. */
+  readonly microbatches: number | undefined;
   /** The last gradient was not finite, so older checkpoints may be the only good ones. */
   readonly isSuspect: boolean;
   /** Each rank has whole gradients of its own, which make a checkpoint many times as large. */
@@ -76,7 +78,7 @@ export class Checkpointer implements Disposable {
     this.#isWanted = false;
     await this.#orLater(() => {
       const path = this.#prepare(moment);
-      if (path) this.#pending = captureAsync(path, this.#contentsOf(moment), this.#options);
+      if (path) this.#pending = scope(() => captureAsync(path, this.#contentsOf(moment), this.#options));
     });
   }
 
@@ -125,7 +127,8 @@ export class Checkpointer implements Disposable {
     const isTime = this.folder.group.rank === 0 && performance.now() - this.#savedAt >= minutes * 60_000;
     // An evaluation comes here many times at one moment.
     const isNew = moment.step > 0 && this.#pathFor(moment) !== (this.#pending?.folder ?? this.#latest);
-    const isDue = saveEvery !== undefined && isNew && moment.microbatches === 0 && moment.step % saveEvery === 0;
+    const isDue =
+      saveEvery !== undefined && isNew && moment.microbatches === undefined && moment.step % saveEvery === 0;
     return (isTime || isDue) && !moment.isSuspect;
   }
 
@@ -182,7 +185,7 @@ export class Checkpointer implements Disposable {
   #save(moment: Moment): void {
     const path = this.#prepare(moment);
     if (!path) return;
-    capture(path, this.#contentsOf(moment), this.#options);
+    scope(() => capture(path, this.#contentsOf(moment), this.#options));
     this.#committed(path);
   }
 

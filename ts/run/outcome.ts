@@ -12,6 +12,7 @@ import { resultName } from './trained-model.js';
 
 export const METRICS_FILE = 'metrics.jsonl';
 export const EVAL_FILE = 'eval.jsonl';
+export const SAMPLES_FILE = 'samples.jsonl';
 /** Room for a line of metrics.jsonl, which as a whole may be gigabytes. */
 const TAIL_BYTES = 1 << 20;
 

@@ -25,7 +25,7 @@ import { CHECKPOINTS_FOLDER, CheckpointFolder, RUN_FILE } from './checkpoint-fol
 import { IDENTITY, type Identity, type Kernels } from './checkpoint-state.js';
 import { FolderLock } from './folder-lock.js';
 import { Outage } from './outage.js';
-import { EVAL_FILE, METRICS_FILE, optionsOfRun } from './outcome.js';
+import { EVAL_FILE, METRICS_FILE, optionsOfRun, SAMPLES_FILE } from './outcome.js';
 import type { RankTask } from './rank-task.js';
 import { readIfValid } from './read-if-valid.js';
 
@@ -37,6 +37,10 @@ const LOCK_PAUSE_MILLISECONDS = 100;
 const LOCK_CHECK_MILLISECONDS = 1000;
 
 const FINISHED_RUN = z.object({ finished: z.literal(true), steps: z.int(), position: z.int(), identity: IDENTITY });
+
+/** In any other run's folder, a file of that name is the user's. */
+const mayLogSamples = ({ objective = 'sft', onPolicy }: TrainSettings & { onPolicy?: boolean }): boolean =>
+  objective === 'distill' ? onPolicy === true : !['sft', 'dpo', 'reward'].includes(objective);
 
 /** Runs `body`, whose failure shows that `out` is no place for a run. */
 function blamingOut<T>(out: string, body: () => T): T {
@@ -61,7 +65,9 @@ function checkWritable(out: string): void {
 }
 
 /** Refuses a folder that this run cannot write, or whose content it would overwrite. */
-export function checkUsable({ out, resume }: TrainSettings): void {
+export function checkUsable(settings: TrainSettings): void {
+  const { out, resume } = settings;
+  const samples = mayLogSamples(settings) ? [SAMPLES_FILE] : [];
   checkWritable(out);
   const checkpoints = new CheckpointFolder(join(out, CHECKPOINTS_FOLDER));
   const isRun = optionsOfRun(out) !== undefined || checkpoints.list().length > 0;
@@ -73,11 +79,14 @@ export function checkUsable({ out, resume }: TrainSettings): void {
     .entries()
     .filter(isFormerBest)
     .map((name) => join(CHECKPOINTS_FOLDER, name));
-  const result = [...RESULTS, ...formerBests].find((name) => existsSync(join(out, name)));
+  const result = [...RESULTS, ...samples, ...formerBests].find((name) => existsSync(join(out, name)));
   if (result && !isRun)
     throw badOption(`${out} has ${result}, which this run would replace; give another ${option('out')}`);
-  const foreign = LOGS.map((name) => join(out, name)).find((path) => isFile(path) && !isOwnLog(path));
-  if (foreign) throw badOption(`${foreign} is not this run's log, and a resume would replace it; move it elsewhere`);
+  const isForeign = (name: string): boolean =>
+    isFile(join(out, name)) && !isOwnLog(join(out, name), name === SAMPLES_FILE ? 'id' : 'loss');
+  const foreign = [...LOGS, ...samples].find(isForeign);
+  if (foreign)
+    throw badOption(`${join(out, foreign)} is not this run's log, and a resume would replace it; move it elsewhere`);
 }
 
 /** The files of a run. Every rank calls these methods, and rank 0 reads and writes. */
@@ -88,7 +97,9 @@ export class RunFolder implements Disposable {
   readonly #lock: FolderLock;
   readonly #metrics: Appender;
   readonly #evaluations: Appender;
+  readonly #samples: Appender;
   readonly #logOutage: Outage;
+  #hasUnsyncedSamples = false;
   #lockCheckedAt = 0;
   #orphanSeenAt: number | undefined;
   #run: Record<string, unknown> = {};
@@ -106,6 +117,7 @@ export class RunFolder implements Disposable {
     this.#lock = new FolderLock(path);
     this.#metrics = new Appender(join(path, METRICS_FILE));
     this.#evaluations = new Appender(join(path, EVAL_FILE));
+    this.#samples = new Appender(join(path, SAMPLES_FILE));
     this.#logOutage = new Outage(timeoutSeconds, report);
   }
 
@@ -198,6 +210,19 @@ export class RunFolder implements Disposable {
     this.#monitor?.addEvaluation(metrics);
   }
 
+  /** Forgets the samples of the steps after `step`, which will be sampled again. */
+  rewindSamples(step: number): void {
+    this.#write(SAMPLES_FILE, (path) => isFile(path) && rewind(path, step));
+  }
+
+  /** Each line starts with `step`, and then its prompt's `id` if it has one. */
+  appendSamples(step: number, lines: readonly object[]): void {
+    if (lines.length === 0 || this.group.rank !== 0) return;
+    const text = lines.map((line) => `${JSON.stringify(Object.assign({ step, id: null }, line, { step }))}\n`);
+    this.#log(this.#samples, text.join(''), false);
+    this.#hasUnsyncedSamples = true;
+  }
+
   /** Syncs the logs, so that a power cut leaves no checkpoint without the lines of its steps, and frees its name. */
   prepareCheckpoint(path: string): void {
     this.#log(this.#metrics, '', true);
@@ -272,7 +297,12 @@ export class RunFolder implements Disposable {
   }
 
   #writeLogs(durably: boolean): void {
-    for (const log of [this.#metrics, this.#evaluations]) withIoErrors(`write ${log.path}`, () => log.write(durably));
+    if (durably && this.#hasUnsyncedSamples) {
+      this.#samples.add('');
+      this.#hasUnsyncedSamples = false;
+    }
+    for (const log of [this.#metrics, this.#evaluations, this.#samples])
+      withIoErrors(`write ${log.path}`, () => log.write(durably));
   }
 
   #describe(finished: boolean): void {

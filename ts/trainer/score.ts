@@ -4,7 +4,8 @@ import type { BatchItem, Examples } from '../data/index.js';
 import { examplesIn } from '../data/mixture.js';
 import { type CutOptions, dealWaves, type Wave, wavesOfAll } from '../data/waves.js';
 import type { Objective } from '../objectives/objective.js';
-import { asDataSet, type PreparedObjective } from '../objectives/prepared.js';
+import type { PreparedObjective } from '../objectives/prepared.js';
+import { asDataSet, sumsOfSamples } from '../objectives/samples.js';
 import { addTerms, checkFigureName, figuresOf, type Sums } from '../objectives/sums.js';
 import type { EvalSettings } from '../options/options.js';
 import type { EvalResult, Score, SourceMetrics } from '../reporters/events.js';
@@ -31,6 +32,12 @@ class Totals {
     return Number.isFinite(this.sums.loss);
   }
 
+  addPart({ size, known = { sums: {}, count: 0 } }: Part): void {
+    this.sums = addTerms(this.sums, Object.keys(known.sums), Object.values(known.sums));
+    this.count += known.count;
+    this.examples += size;
+  }
+
   scoreOf(objective: Objective): Score {
     const { sums, count, examples } = this;
     const [loss, figures] = [(sums.loss ?? 0) / count, figuresOf(sums, count)];
@@ -46,30 +53,40 @@ export function addWave(prepared: PreparedObjective, wave: Wave, examples: Examp
   for (const total of totals) {
     total.sums = addTerms(total.sums, keys, values);
     total.count += Number(loss.count);
-    total.examples += wave.flat().length;
   }
 }
 
-/** The waves of one source, each with the data set that it points into: `all`, or else samples. */
-async function* wavesOf(
+/** Some of a source's examples, as waves that point into `examples`: all the data, or else samples. */
+interface Part {
+  readonly size: number;
+  readonly waves: readonly Wave[];
+  readonly examples: Examples;
+  /** What samples add without being run. */
+  readonly known?: { readonly sums: Sums; readonly count: number };
+}
+
+async function* partsOf(
   prepared: PreparedObjective,
   all: Examples,
   source: SourceRange,
   cut: CutOptions,
-): AsyncGenerator<[Wave, Examples]> {
+): AsyncGenerator<Part> {
   const ranks = prepared.mesh.data.size;
   const itemAt = (at: number): BatchItem => ({ index: source.start + at, id: source.start + at });
   if (!prepared.objective.sample) {
-    for (const wave of wavesOfAll(examplesIn(all, source), ranks, cut))
-      yield [wave.map((items) => items.map(({ index }) => itemAt(index))), all];
+    for (const wave of wavesOfAll(examplesIn(all, source), ranks, cut)) {
+      const waves = [wave.map((items) => items.map(({ index }) => itemAt(index)))];
+      yield { size: wave.flat().length, waves, examples: all };
+    }
     return;
   }
   for (let first = 0; first < source.length; first += SAMPLED_AT_ONCE) {
-    const prompts = Array.from({ length: Math.min(SAMPLED_AT_ONCE, source.length - first) }, (_, at) =>
-      itemAt(first + at),
-    );
-    const { examples, items } = asDataSet(await prepared.sample(prompts, all, false), prompts, all);
-    for (const wave of dealWaves(items, examples, ranks, cut)) yield [wave, examples];
+    const size = Math.min(SAMPLED_AT_ONCE, source.length - first);
+    const prompts = Array.from({ length: size }, (_, at) => itemAt(first + at));
+    const samples = await prepared.sample(prompts, all, { step: 0, microBatchTokens: cut.microBatchTokens });
+    const { examples, items } = asDataSet(samples.examples, prompts, all);
+    const known = { sums: sumsOfSamples(samples), count: samples.leftOut ?? 0 };
+    yield { size, waves: dealWaves(items, examples, ranks, cut), examples, known };
   }
 }
 
@@ -96,11 +113,15 @@ export async function scoreExamples(
   try {
     for (const source of sources) {
       const ofSource = new Totals();
-      for await (const [wave, examples] of wavesOf(prepared, all, source, settings)) {
-        if (total.examples > 0) await betweenWaves();
-        const wasFinite = total.isFinite;
-        scope(() => noGrad(() => addWave(prepared, wave, examples, [total, ofSource])));
-        if (wasFinite && !total.isFinite) onFault(faultIn(prepared, wave.flat(), examples));
+      for await (const part of partsOf(prepared, all, source, settings)) {
+        const { waves, examples } = part;
+        for (const wave of waves) {
+          if (total.examples > 0 || wave !== waves[0]) await betweenWaves();
+          const wasFinite = total.isFinite;
+          scope(() => noGrad(() => addWave(prepared, wave, examples, [total, ofSource])));
+          if (wasFinite && !total.isFinite) onFault(faultIn(prepared, wave.flat(), examples));
+        }
+        for (const totals of [total, ofSource]) totals.addPart(part);
         report({ type: 'evaluating', done: total.examples, examples: all.length });
       }
       if (ofSource.count > 0) bySource.push({ name: source.name, ...ofSource.scoreOf(prepared.objective) });

@@ -1,10 +1,11 @@
-import type { BatchItem, Example, Examples } from '../data/index.js';
+import type { BatchItem, Examples } from '../data/index.js';
 import { dealWaves, tokensIn, type Wave } from '../data/waves.js';
 import type { Mesh } from '../distributed/mesh.js';
 import { keepsGradients } from '../distributed/sharding/keep-whole.js';
 import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import type { MicrobatchSetup } from '../objectives/microbatch.js';
-import { asDataSet, type PreparedObjective, type WaveLoss } from '../objectives/prepared.js';
+import type { PreparedObjective, WaveLoss } from '../objectives/prepared.js';
+import { asDataSet, type Samples, sumsOfSamples } from '../objectives/samples.js';
 import { figuresOf } from '../objectives/sums.js';
 import { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer, Schedule } from '../optim/index.js';
@@ -13,7 +14,8 @@ import type { StepMetrics } from '../reporters/events.js';
 import type { StepSoFar } from '../run/checkpoint-state.js';
 import { makeOptimizer, makeSchedule, peakLearningRate } from '../run/optimization.js';
 import type { Resumed } from '../run/resume/resume.js';
-import { scope } from '../tensor/index.js';
+import { describeSamples, type StepSamples, storedSamples } from '../run/stored-samples.js';
+import { Gradients, scope } from '../tensor/index.js';
 import { describeGradient, firstBad, placesOf, weightClauses, withBadLoss, worstGradient } from './non-finite.js';
 import { StepTally } from './step-tally.js';
 
@@ -29,7 +31,8 @@ export class StepRunner implements Disposable {
   readonly accumulator: Accumulator;
   /** What the items of the step point into: the training data, or else the step's samples. */
   examples: Examples;
-  #samples: readonly Example[] | undefined;
+  /** Of the step that is under way. Sampling again might give others, to which its finished waves would not belong. */
+  samples: StepSamples | undefined;
   #tally: StepTally;
 
   constructor(
@@ -46,11 +49,7 @@ export class StepRunner implements Disposable {
     this.optimizer = (resumed?.optimizer ?? makeOptimizer(model.parameters(), settings, mesh.world)).keep();
     this.accumulator = (resumed?.window ?? new Accumulator(model.parameters())).keep();
     this.#tally = new StepTally(mesh.data, settings.device, resumed?.state.stepSoFar);
-    this.#samples = resumed?.state.stepSoFar.samples?.map(({ tokens, labels, ...group }) => ({
-      tokens: Int32Array.from(tokens),
-      labels: Int32Array.from(labels),
-      ...group,
-    }));
+    this.samples = resumed && storedSamples(resumed.state, resumed.sampleWords);
   }
 
   /** The number of finished steps. */
@@ -60,24 +59,25 @@ export class StepRunner implements Disposable {
 
   /** Collective. */
   stepSoFar(): StepSoFar {
-    const samples = this.#samplesUnderWay?.map(({ tokens, labels, boundaries, numbers }) => ({
-      tokens: [...tokens],
-      labels: [...labels],
-      boundaries,
-      numbers,
-    }));
-    return { ...this.#tally.soFar(), samples };
+    return { ...this.#tally.soFar(), sampled: this.samples && describeSamples(this.samples) };
   }
 
-  /** Gives the items to run for a batch of the training data. Those are its samples, if the objective samples. */
-  async beginStep(batch: readonly BatchItem[]): Promise<readonly BatchItem[]> {
-    if (!this.prepared.objective.sample) return batch;
+  /** Has the objective sample for the next step's batch. */
+  async sample(batch: readonly BatchItem[]): Promise<Samples> {
     const began = performance.now();
-    const kept = this.#samplesUnderWay;
-    this.#samples = kept?.length === batch.length ? kept : await this.prepared.sample(batch, this.training, true);
-    const { examples, items } = asDataSet(this.#samples, batch, this.training);
-    this.examples = examples;
+    const { microBatchTokens } = this.settings;
+    const samples = await this.prepared.sample(batch, this.training, { step: this.step + 1, microBatchTokens });
+    this.samples = { examples: samples.examples, leftOut: samples.leftOut ?? 0, used: 0 };
+    this.#tally.startFrom(sumsOfSamples(samples));
     this.#tally.seconds += (performance.now() - began) / 1000;
+    return samples;
+  }
+
+  /** The items to run for a batch of the training data. Those are its samples, if it has some. */
+  itemsOf(batch: readonly BatchItem[]): readonly BatchItem[] {
+    if (!this.samples) return batch;
+    const { examples, items } = asDataSet(this.samples.examples, batch, this.training);
+    this.examples = examples;
     return items;
   }
 
@@ -85,6 +85,7 @@ export class StepRunner implements Disposable {
   runWave(wave: Wave, isLast: boolean): void {
     const [began, tally] = [performance.now(), this.#tally];
     scope(() => tally.addLoss(this.#accumulate(wave, isLast, (layers) => tally.expertLoad.add(layers))));
+    this.samples &&= { ...this.samples, used: this.samples.used + wave.flat().length };
     tally.inputTokens += tokensIn(wave.flat(), this.examples);
     tally.seconds += (performance.now() - began) / 1000;
   }
@@ -98,9 +99,12 @@ export class StepRunner implements Disposable {
     const { factor } = this.schedule;
     using tally = this.#tally;
     this.#tally = new StepTally(tally.group, tally.device);
+    const leftOut = this.samples?.leftOut ?? 0;
+    this.samples = undefined;
     // They arrive with the gradient's norm, so that the step waits for the device only once.
     using terms = tally.download();
     const { result, count, worst } = scope(() => {
+      if (leftOut > 0) this.accumulator.add(new Gradients(), { count: leftOut });
       const { gradients, count, empty } = this.accumulator.finish();
       const result = empty ? undefined : this.optimizer.step(gradients, { lrFactor: factor });
       const worst = result?.applied === false ? describeGradient(worstGradient(this, gradients)) : undefined;
@@ -137,11 +141,6 @@ export class StepRunner implements Disposable {
     this.#tally[Symbol.dispose]();
     this.accumulator.dispose();
     this.optimizer.dispose();
-  }
-
-  /** Sampling again might give others, and then the waves that are done would belong to another step. */
-  get #samplesUnderWay(): readonly Example[] | undefined {
-    return this.accumulator.microbatches > 0 ? this.#samples : undefined;
   }
 
   #accumulate(wave: Wave, isLast: boolean, onExpertCounts?: MicrobatchSetup['onExpertCounts']): WaveLoss {

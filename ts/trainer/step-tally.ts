@@ -12,8 +12,8 @@ import { addLoads, ExpertLoad } from './expert-load.js';
 export class StepTally implements Disposable {
   inputTokens = 0;
   seconds = 0;
-  /** Those that a checkpoint held. */
-  readonly #resumedSums: Sums = { loss: 0 };
+  /** Those that a checkpoint held, or else those of the step's samples. */
+  #firstSums: Sums = { loss: 0 };
   /** The later terms of the sums, in order. They stay on the device until the step ends. */
   #terms: Tensor | undefined;
   readonly #keys: string[] = [];
@@ -26,8 +26,13 @@ export class StepTally implements Disposable {
   ) {
     this.expertLoad = new ExpertLoad(group.rank === 0 ? resumed?.expertLoad : []);
     if (!resumed) return;
-    this.#resumedSums = { loss: resumed.lossSum, ...resumed.sums };
+    this.#firstSums = { loss: resumed.lossSum, ...resumed.sums };
     [this.inputTokens, this.seconds] = [resumed.inputTokens, resumed.seconds];
+  }
+
+  /** Before any wave. */
+  startFrom(sums: Sums): void {
+    this.#firstSums = { loss: 0, ...sums };
   }
 
   addLoss({ terms, keys }: WaveLoss): void {
@@ -43,7 +48,7 @@ export class StepTally implements Disposable {
   }
 
   sumsOf(terms: LaterValues | undefined): Sums {
-    return addTerms(this.#resumedSums, this.#keys, (terms?.read() as Float64Array | undefined) ?? []);
+    return addTerms(this.#firstSums, this.#keys, (terms?.read() as Float64Array | undefined) ?? []);
   }
 
   /** Collective. All ranks' figures, in one exchange. */
@@ -59,7 +64,7 @@ export class StepTally implements Disposable {
   /** Collective. For a checkpoint. */
   soFar(): StepSoFar {
     const { inputTokens, seconds } = this;
-    const { loss: lossSum = 0, ...sums } = addTerms(this.#resumedSums, this.#keys, this.#terms?.toArray() ?? []);
+    const { loss: lossSum = 0, ...sums } = addTerms(this.#firstSums, this.#keys, this.#terms?.toArray() ?? []);
     return { lossSum, sums, expertLoad: this.overRanks().expertLoad, inputTokens, seconds };
   }
 

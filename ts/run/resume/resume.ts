@@ -40,6 +40,8 @@ export interface Resumed {
   readonly state: CheckpointState;
   readonly optimizer: Optimizer;
   readonly window: Accumulator | undefined;
+  /** Of the samples that the state describes. */
+  readonly sampleWords: Int32Array;
 }
 
 /** Refuses differences unless they are meant. */
@@ -125,7 +127,7 @@ function kernelWarning({ kernels: before = {} }: CheckpointState, now: Kernels):
 async function restoreOne(path: string, model: ShardedDecoder, wanted: Resuming): Promise<Resumed> {
   const { settings, folder, report } = wanted;
   let changes: string[] = [];
-  const { state, optimizer, window } = await restore(path, {
+  const { state, optimizer, window, tensors } = await restore(path, {
     group: folder.group,
     state: (stored) => {
       const typed = checkpointState(path, stored);
@@ -139,7 +141,8 @@ async function restoreOne(path: string, model: ShardedDecoder, wanted: Resuming)
   for (const change of changes) report({ type: 'warning', message: `resuming although ${change}` });
   for (const message of [driftWarning(state, settings), kernelWarning(state, wanted.kernels)])
     if (message) report({ type: 'warning', message });
-  return { path, state, optimizer, window };
+  using samples = tensors.samples;
+  return { path, state, optimizer, window, sampleWords: (samples?.read() as Int32Array) ?? new Int32Array() };
 }
 
 /** Loads the newest checkpoint that is whole. */
