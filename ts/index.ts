@@ -82,6 +82,7 @@ export {
   type ObjectiveLoss,
   type Preparation,
 } from './objectives/objective.js';
+export type { Reference } from './objectives/reference.js';
 export type { Prompts, Samples } from './objectives/samples.js';
 export type { Figure } from './objectives/sums.js';
 export * as ops from './ops.js';

@@ -42,7 +42,9 @@ const AXOLOTL = [
   ['warmup_steps: 0.1', /^--warmup-steps is 0.1, .* --warmup-ratio$/],
 ];
 const LLAMA_FACTORY = [
-  ['stage: dpo', /'stage' .*; not supported$/],
+  ['stage: dpo', /'stage' .*; use --objective dpo$/],
+  ['rl: ipo', /use --objective dpo and --preference-loss ipo$/],
+  ['loss_type: dr_grpo', /use --grpo-loss, which takes dapo and dr-grpo$/],
   ['cutoff_len: 512', /'cutoff_len' .*; use --max-length$/],
   ['template: qwen', /'template' .*; use --chat-template,/],
   ['lora_target: all', /'lora_target' .*; leave it out/],
@@ -53,6 +55,7 @@ const LLAMA_FACTORY = [
   ['quantization_bit: 4', /'quantization_bit' .*; use --quantize,/],
 ];
 const TRL = [
+  ['rl: kto', /; not supported; --objective takes sft, dpo/],
   ['completion_only_loss: false', /; use --train-on all for every token of a chat; .* "text"$/],
   ['max_steps: -1', /; use --steps; as for -1, leave it out/],
   ['lr_scheduler_type: warmup_stable_decay', /; use --schedule; .* counterpart is wsd$/],
@@ -94,9 +97,9 @@ test.serial("a config's subset on the Hub lapses where a flag gives local data",
 });
 
 test('a key with no counterpart is never taken for one that looks alike', (t) => {
-  const keys = `beta min_length eval_delay eval_table_size lora_bias lora_fan_in_fan_out loraplus_lr_ratio use_dora strict rl
+  const keys = `min_length eval_delay eval_table_size lora_bias lora_fan_in_fan_out loraplus_lr_ratio use_dora strict
     neftune_noise_alpha early_stopping_patience run_name debug local_rank streaming data_collator tokenizer
-    dataloader_drop_last trust_remote_code save_first_step max_prompt_length loss_type project top_k`;
+    dataloader_drop_last trust_remote_code save_first_step project min_p delta`;
   for (const key of keys.split(/\s+/)) t.is(adviceFor(trainCommand, key), 'not supported', key);
 });
 

@@ -24,13 +24,15 @@ export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: Abort
   report({ type: 'note', message: `evaluating on ${describeLayout(mesh, settings)}` });
   chooseKernels(task);
   const model = await withoutTimeout(() => shardDecoder(decoder, mesh, { device: settings.device }));
-  using prepared = await prepareObjective(objective, { model, mesh }, [examples], task);
+  const betweenWaves = async (): Promise<void> => {
+    await setImmediate();
+    const votes = exchangeJson(group, 'whether to stop', abort?.aborted ?? false);
+    if (votes.includes(true)) throw new Interrupted(statusOf('SIGTERM'));
+  };
+  const setup = { model, mesh, decoder, dataSets: [{ examples }], betweenWaves };
+  using prepared = await prepareObjective(objective, setup, task);
   return await scoreExamples(prepared, examples, task, {
-    async betweenWaves() {
-      await setImmediate();
-      const votes = exchangeJson(group, 'whether to stop', abort?.aborted ?? false);
-      if (votes.includes(true)) throw new Interrupted(statusOf('SIGTERM'));
-    },
+    betweenWaves,
     onFault(fault) {
       throw new ShardlineError('state', `the ${fault}. The model has probably diverged; use an earlier checkpoint`);
     },

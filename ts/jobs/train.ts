@@ -1,5 +1,8 @@
 import { join, resolve } from 'node:path';
 import { dealWaves } from '../data/waves.js';
+import { exchangeJson } from '../distributed/job/exchange-json.js';
+import { signalsHeard } from '../distributed/job/process-signals.js';
+import { Interrupted } from '../distributed/job/signal-watch.js';
 import { withoutTimeout } from '../distributed/job/world.js';
 import { describeWhole } from '../distributed/sharding/keep-whole.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
@@ -61,6 +64,16 @@ function announce(
     if (hint) report({ type: 'note', message: `hint: ${hint}` });
 }
 
+/** Collective. Before the first step there is nothing to save. */
+async function stopIfAsked({ group, report }: RankTask<TrainSettings>, controls: Controls): Promise<void> {
+  await controls.handled();
+  await signalsHeard();
+  const status = exchangeJson(group, 'whether to stop', controls.signals.stop ?? 0).find(Boolean);
+  if (status === undefined) return;
+  report({ type: 'note', message: `stopped; start it again with ${option('resume')} to go on` });
+  throw new Interrupted(status);
+}
+
 /** Saves the last checkpoint and the model, and marks the run as finished. */
 async function finish(
   loop: TrainingLoop,
@@ -115,8 +128,9 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const resumes = start.checkpoints.length > 0;
   const model = await shardModel(decoder, mesh, settings, resumes && !objective.prepare);
   model.keepsWhole = keepWhole();
-  const dataSets = data.heldOut ? [data.training, data.heldOut.examples] : [data.training];
-  using prepared = await prepareObjective(objective, { model, mesh }, dataSets, task);
+  const dataSets = [{ examples: data.training }, ...(data.heldOut ? [data.heldOut] : [])];
+  const betweenWaves = (): Promise<void> => stopIfAsked(task, controls);
+  using prepared = await prepareObjective(objective, { model, mesh, decoder, dataSets, betweenWaves }, task);
 
   // The loop.
   const resumed = resumes

@@ -284,6 +284,21 @@ export class Parameter implements Disposable {
     this.#adopt(shard, region, localShape, whole !== undefined, by);
   }
 
+  /** @internal Computes with `shard` in place of its own, without gradients, until the result is disposed of. */
+  standIn(shard: Tensor): Disposable {
+    const [own, gathered, kept] = [this.#require(), this.#gathered, this.#kept];
+    const whole = own.whole && shard.view(0, own.localShape).keep();
+    this.#placed = { ...own, shard, whole, version: new Version(this) };
+    this.#gathered = this.#kept = undefined;
+    return {
+      [Symbol.dispose]: () => {
+        whole?.dispose();
+        this.#kept?.dispose();
+        [this.#placed, this.#gathered, this.#kept] = [own, gathered, kept];
+      },
+    };
+  }
+
   /** @internal Says that the shard was written in place, which makes every tensor of it that was handed out stale. */
   markWritten(by: string): void {
     const { shard: before, whole: wholeBefore, region, localShape, leaf, wholeLeaf } = this.#require();

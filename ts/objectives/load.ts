@@ -7,13 +7,10 @@ import { badInput } from '../support/bad-input.js';
 import { isFile } from '../support/files.js';
 import { importUserModule, isMainScript } from '../support/user-module.js';
 import { checkObjective, isObjective, type Objective } from './objective.js';
+import type { ObjectiveSettings } from './settings.js';
 import { sft } from './sft.js';
 
-export interface ObjectiveSettings {
-  /** A built-in objective's name, a module's path, or what `specifierOf` gave. Default: 'sft'. */
-  readonly objective?: string;
-  readonly labelSmoothing?: number;
-}
+export type { ObjectiveSettings };
 
 /** What a resume, and the ranks among themselves, compare. */
 export interface ObjectiveIdentity {
@@ -67,6 +64,8 @@ async function importObjective(specifier: string): Promise<Objective> {
 export async function loadObjective(settings: ObjectiveSettings): Promise<Objective> {
   const { objective: specifier = 'sft', labelSmoothing } = settings;
   const builtIn = BUILT_IN.get(specifier);
+  if (builtIn && labelSmoothing && specifier !== 'sft')
+    throw badInput(`${option('labelSmoothing')} has no effect with ${option('objective')} ${specifier}; it is for sft`);
   if (builtIn) return builtIn(settings);
   const objective = (VALUE_SPECIFIER.test(specifier) && given.get(specifier)) || (await importObjective(specifier));
   checkObjective(objective);

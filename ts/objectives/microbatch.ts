@@ -2,14 +2,17 @@ import { type BatchItem, joinExamples, type PackedExamples } from '../data/batch
 import { boundariesOf, type Examples } from '../data/examples.js';
 import { addInOrder } from '../distributed/loss/counts.js';
 import type { LossContext } from '../distributed/loss/loss-context.js';
+import type { Mesh } from '../distributed/mesh.js';
+import { evaluating } from '../models/generation/generate.js';
 import { rowsOf } from '../models/sharded/batch.js';
 import type { BeforeHead, HeadInput, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
-import { checkOptions } from '../native/index.js';
-import { isRecording } from '../tensor/grad-mode.js';
+import { checkOptions, ShardlineError } from '../native/index.js';
+import { isRecording, withRecording } from '../tensor/grad-mode.js';
 import { type Device, type Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import { linearCrossEntropyRows } from '../tensor/ops/matmul.js';
 import type { ExpertCounts } from '../tensor/ops/support/expert-counts.js';
+import { Reference } from './reference.js';
 
 /** An example in a microbatch. */
 export interface MicrobatchExample extends BatchItem {
@@ -17,17 +20,22 @@ export interface MicrobatchExample extends BatchItem {
   readonly sequences: number;
   /** Its numbers, by the names in its row form. */
   readonly numbers: Readonly<Record<string, number>>;
+  /** What `sample` gave for each of its tokens. */
+  readonly perToken: Readonly<Record<string, Float32Array | Int32Array>>;
 }
 
 /** @internal */
 export interface MicrobatchSetup {
   readonly model: ShardedDecoder;
+  readonly mesh: Mesh;
   readonly context: LossContext;
   readonly isTraining: boolean;
   /** What the balancing loss is to be weighted by, if it is wanted. */
   readonly balancesBy?: 'target' | 'example';
   /** Gets each expert layer's counts, which stay on their device. */
   readonly onExpertCounts?: (layers: readonly ExpertCounts[]) => void;
+  /** Runs in place of the model. */
+  readonly other?: ShardedDecoder | Reference;
 }
 
 /** One rank's whole examples in a wave, and the ways to run the model on them. Each of those is a forward pass. */
@@ -55,8 +63,8 @@ export class Microbatch {
   ) {
     const found = items.map((item) => ({ ...item, ...source.get(item.index) }));
     this.examples = found.map((example) => {
-      const { index, id, numbers = {} } = example;
-      return { index, id, sequences: boundariesOf(example).length - 1, numbers };
+      const { index, id, numbers = {}, perToken = {} } = example as typeof example & Partial<MicrobatchExample>;
+      return { index, id, sequences: boundariesOf(example).length - 1, numbers, perToken };
     });
     this.batch = joinExamples(found);
     this.isTraining = setup.isTraining;
@@ -69,27 +77,53 @@ export class Microbatch {
     return rowsOf(this.batch).targetCounts;
   }
 
-  /** Runs the model up to its head, and returns what `use` makes of the hidden rows and the head's weight. */
+  /** The same examples, for another model or for what `reference` gave. That runs without gradients or dropout. */
+  with(other: ShardedDecoder | Reference): Microbatch {
+    return new Microbatch(this.examples, this.source, { ...this.#setup, other });
+  }
+
+  /**
+   * Runs the model up to its head, and returns what `use` makes of the hidden rows and the head's weight. With a
+   * teacher, `use` may run the run's own model, with gradients, so that both heads are at hand.
+   */
   atHead<T>(use: (input: HeadInput) => T): T {
-    return this.#run((before) => this.#setup.model.project(before, use));
+    const records = isRecording();
+    return this.#run((before, model) => model.project(before, (input) => withRecording(records, () => use(input))));
   }
 
   /** The sum of all targets' cross-entropies, and their number. */
   crossEntropy(options: { readonly labelSmoothing?: number } = {}): { sum: Tensor; count: number } {
     checkOptions('crossEntropy', options, ['labelSmoothing']);
-    const { head } = this.#setup.model.model;
-    return this.#run(({ hidden, keys, input }) => head.crossEntropy(hidden, input.targets, options, keys));
+    return this.#run(({ hidden, keys, input }, { model }) =>
+      model.head.crossEntropy(hidden, input.targets, options, keys),
+    );
+  }
+
+  /** f32 [tokens]: the log-probability of each row's target, which is the next token, or 0 for a row without one. */
+  tokenLogProbabilities(options: { readonly temperature?: number } = {}): Tensor {
+    checkOptions('tokenLogProbabilities', options, ['temperature']);
+    return this.atHead(({ hidden, head, softcap, targets }) =>
+      ops.neg(linearCrossEntropyRows(hidden, head, targets, { ...options, softcap })),
+    );
   }
 
   /** f32 [sequences]: the log-probability of each sequence's targets. */
   logProbabilities(): Tensor {
-    const { device } = this;
-    return this.atHead(({ hidden, head, softcap, targets, boundaries }) => {
-      const sequenceOfRow = new Int32Array(targets.length);
-      for (const [sequence, end] of boundaries.slice(1).entries())
-        sequenceOfRow.fill(sequence, boundaries[sequence], end);
-      const ofRows = ops.neg(linearCrossEntropyRows(hidden, head, targets, { softcap }));
-      return ops.indexAdd(ops.zeros([boundaries.length - 1], { device }), 0, tensor(sequenceOfRow, { device }), ofRows);
+    const [{ device }, { boundaries, tokens }] = [this, this.batch];
+    const sequenceOfRow = new Int32Array(tokens.length);
+    for (const [sequence, end] of boundaries.slice(1).entries())
+      sequenceOfRow.fill(sequence, boundaries[sequence], end);
+    const ofRows = this.tokenLogProbabilities();
+    return ops.indexAdd(ops.zeros([boundaries.length - 1], { device }), 0, tensor(sequenceOfRow, { device }), ofRows);
+  }
+
+  /** f32 [sequences]: what a reward model's head makes of each sequence's last token. */
+  scores(): Tensor {
+    return this.atHead(({ hidden, head, boundaries }) => {
+      if (head.dim(0) !== 1) throw new ShardlineError('objective', "`scores` needs an objective with `head: 'score'`");
+      const lastRows = Int32Array.from(boundaries.slice(1), (end) => end - 1);
+      const last = ops.indexSelect(hidden, 0, tensor(lastRows, { device: this.device }));
+      return ops.sum(ops.mul(ops.cast(last, 'f32'), ops.cast(head, 'f32')), 1);
     });
   }
 
@@ -99,14 +133,22 @@ export class Microbatch {
     if (!this.#hasRun) model.run(context, joinExamples([]), () => undefined);
   }
 
-  #run<T>(use: (before: BeforeHead) => T): T {
+  #run<T>(use: (before: BeforeHead, model: ShardedDecoder) => T): T {
+    const { model, mesh, context, balancesBy, onExpertCounts, other } = this.#setup;
+    if (other) {
+      using _ = other instanceof Reference ? other.standIn() : undefined;
+      const frozen = other instanceof Reference ? other.model : other;
+      return evaluating(frozen.model, () =>
+        frozen.runToHead(mesh.lossContext(), this.batch, {}, (before) => use(before, frozen)),
+      );
+    }
     this.#hasRun = true;
-    const { model, context, balancesBy, onExpertCounts } = this.#setup;
     // An objective may take a further look under `noGrad`, which trains nothing.
-    if (isRecording() !== this.#wantsGradients) return model.runToHead(context, this.batch, {}, use);
+    const isTrained = isRecording() === this.#wantsGradients;
     return model.runToHead(context, this.batch, {}, (before) => {
+      if (!isTrained) return use(before, model);
       onExpertCounts?.(before.routings.map(({ counts }) => counts));
-      const result = use(before);
+      const result = use(before, model);
       if (!balancesBy) return result;
       const { targetCounts, balancingLoss } = before.input;
       this.balancingLoss?.dispose();

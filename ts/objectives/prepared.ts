@@ -1,9 +1,10 @@
 // An objective at work on one rank's model. All ranks call each method at the same points.
 import type { BatchItem } from '../data/batches.js';
 import { ExampleHash, type Examples } from '../data/examples.js';
-import { type CutOptions, wavesOfAll } from '../data/waves.js';
+import type { Wave } from '../data/waves.js';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
 import { abandonOnError, inStage } from '../distributed/job/failure.js';
+import { Interrupted } from '../distributed/job/signal-watch.js';
 import type { CompletedLoss } from '../distributed/loss/completed-loss.js';
 import { addInOrder } from '../distributed/loss/counts.js';
 import type { Mesh } from '../distributed/mesh.js';
@@ -12,8 +13,10 @@ import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import { checkOptions, ShardlineError } from '../native/index.js';
 import { scope, Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
+import { type Measuring, measureAll } from './measure.js';
 import { Microbatch, type MicrobatchSetup } from './microbatch.js';
 import type { Objective, ObjectiveLoss, Preparation } from './objective.js';
+import { Reference } from './reference.js';
 import { type Prompts, type Samples, samplesIn } from './samples.js';
 import { termsOf } from './sums.js';
 
@@ -21,6 +24,9 @@ export interface ModelOnMesh {
   readonly model: ShardedDecoder;
   readonly mesh: Mesh;
 }
+
+/** What only the job can give to an objective's `prepare`. */
+export type Surroundings = Measuring & Pick<Preparation, 'decoder' | 'out' | 'note' | 'warn' | 'loadModel'>;
 
 /** What one wave adds to a step or an evaluation. */
 export interface WaveLoss {
@@ -47,6 +53,8 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
   readonly mesh: Mesh;
   readonly #routerAuxLoss: number;
   #prepared: unknown;
+  /** The other models that the objective has asked for. It may have disposed of them already. */
+  readonly #lent: Disposable[] = [];
 
   /** One that has a `prepare` is ready only after `prepare`. `routerAuxLoss` is by default the model's own. */
   constructor(
@@ -59,34 +67,23 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     if (objective.dropout === false) model.model.train(false);
   }
 
-  /** `dataSets` are all that the run will meet. `onProgress` is told how many of their examples have been measured. */
-  async prepare(
-    dataSets: readonly Examples[],
-    cut: CutOptions,
-    onProgress: (done: number, examples: number) => void,
-  ): Promise<void> {
+  async prepare(surroundings: Surroundings): Promise<void> {
     const { model, mesh, objective } = this;
-    const measure: Preparation['measure'] = (compute) => {
-      const total = addInOrder(dataSets.map(({ length }) => length));
-      const values = new Map<Examples, number[][]>();
-      let done = 0;
-      for (const examples of dataSets) {
-        const byIndex = new Array<number[]>(examples.length);
-        for (const wave of wavesOfAll(examples, mesh.data.size, cut)) {
-          const found = this.#measure(wave[mesh.data.rank] ?? [], examples, compute);
-          for (const [at, { index }] of wave.flat().entries()) byIndex[index] = found[at] as number[];
-          done += found.length;
-          onProgress(done, total);
-        }
-        values.set(examples, byIndex);
-      }
-      return ({ source, examples, device }) => {
-        const byIndex = values.get(source);
-        if (!byIndex) throw misbehaves(objective, 'asks for measured values of its samples, which were not measured');
-        return tensor(Float32Array.from(examples.flatMap(({ index }) => byIndex[index] ?? [])), { device });
-      };
+    const { decoder, out, note, warn } = surroundings;
+    const lend = <T extends Disposable>(other: T): T => {
+      this.#lent.push(other);
+      return other;
     };
-    this.#prepared = await this.#awaited(() => objective.prepare?.({ model, mesh, measure }));
+    const preparation: Preparation = {
+      ...{ model, decoder, mesh, out, note, warn },
+      get tokenizer() {
+        return decoder.tokenizer();
+      },
+      loadModel: async (name) => lend(await surroundings.loadModel(name)),
+      reference: () => lend(new Reference(model)),
+      measure: (compute, options) => this.#measure(surroundings, compute, options),
+    };
+    this.#prepared = await this.#awaited(() => objective.prepare?.(preparation));
   }
 
   /** What an objective that samples puts in place of these examples. */
@@ -131,7 +128,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     const { model, objective } = this;
     const context = this.mesh.lossContext();
     const balancesBy = how.isTraining && this.#routerAuxLoss !== 0 ? objective.unit : undefined;
-    const microbatch = new Microbatch(items, examples, { ...how, model, context, balancesBy });
+    const microbatch = new Microbatch(items, examples, { ...how, model, mesh: this.mesh, context, balancesBy });
     try {
       return scope(() => {
         const { sum, count, report } = this.#guarded(() => this.#localLoss(microbatch));
@@ -147,6 +144,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
 
   [Symbol.dispose](): void {
     (this.#prepared as Partial<Disposable> | undefined)?.[Symbol.dispose]?.();
+    for (const other of this.#lent.splice(0)) other[Symbol.dispose]();
   }
 
   #localLoss(microbatch: Microbatch): { sum: Tensor; count: number; report: Record<string, Tensor> } {
@@ -163,11 +161,39 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     return { sum: ops.add(ops.cast(own, dtype), balancing), count, report };
   }
 
+  async #measure(
+    measuring: Measuring,
+    ...[compute, options = {}]: Parameters<Preparation['measure']>
+  ): ReturnType<Preparation['measure']> {
+    checkOptions('measure', options, ['keepAs']);
+    const { rank, size } = this.mesh.data;
+    const ofWave = (wave: Wave, examples: Examples): number[][] =>
+      this.#measureWave(wave[rank] ?? [], examples, compute);
+    const values = await measureAll(measuring, size, ofWave, options.keepAs);
+    return ({ source, examples, device }) => {
+      const found = examples.flatMap(({ index }) => {
+        const own = values.get(source)?.get(index);
+        if (own) return own;
+        throw misbehaves(this.objective, 'asks for measured values of its samples, which were not measured');
+      });
+      return tensor(Float32Array.from(found), { device });
+    };
+  }
+
   /** For each example of the whole wave, a value for each of its sequences. */
-  #measure(items: readonly BatchItem[], examples: Examples, compute: (microbatch: Microbatch) => Tensor): number[][] {
+  #measureWave(
+    items: readonly BatchItem[],
+    examples: Examples,
+    compute: (microbatch: Microbatch) => Tensor,
+  ): number[][] {
     const { model, mesh, objective } = this;
     const own = evaluating(model.model, () => {
-      const microbatch = new Microbatch(items, examples, { model, context: mesh.lossContext(), isTraining: false });
+      const microbatch = new Microbatch(items, examples, {
+        model,
+        mesh,
+        context: mesh.lossContext(),
+        isTraining: false,
+      });
       const [values, sequences] = [compute(microbatch), microbatch.batch.exampleIds.length];
       if (!(values instanceof Tensor && values.size === sequences))
         throw misbehaves(objective, `must measure a value for each of ${sequences} sequences, but gave ${values}`);
@@ -188,6 +214,8 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     try {
       return await body();
     } catch (error) {
+      // All ranks have agreed to stop.
+      if (error instanceof Interrupted) throw error;
       return this.#guarded(() => {
         throw error;
       });

@@ -8,12 +8,14 @@ import { BACKWARD_OPTIONS, LAYOUT_OPTIONS, OUTPUT_OPTIONS } from './layout-optio
 import { LORA_OPTIONS, MODEL_OPTIONS, NEW_MODEL_OPTIONS } from './model-options.js';
 import { OBJECTIVE_OPTIONS } from './objective-options.js';
 import { amount, fraction, listOf, positive, text, toggle, wholeFrom } from './option-types.js';
+import { ANSWER_OPTIONS, SAMPLING_OPTIONS } from './sampling-options.js';
 import { EVALUATION_OPTIONS, TRAINING_OPTIONS } from './training-options.js';
 
 export const EVAL_SCHEMA = z.strictObject({
   ...MODEL_OPTIONS,
   ...DATA_OPTIONS,
   ...OBJECTIVE_OPTIONS,
+  ...SAMPLING_OPTIONS,
   ...LAYOUT_OPTIONS,
 });
 
@@ -22,9 +24,11 @@ export const TRAIN_SCHEMA = z.strictObject({
   ...NEW_MODEL_OPTIONS,
   ...DATA_OPTIONS,
   ...OBJECTIVE_OPTIONS,
+  ...SAMPLING_OPTIONS,
   ...TRAINING_OPTIONS,
   ...LORA_OPTIONS,
   ...EVALUATION_OPTIONS,
+  ...ANSWER_OPTIONS,
   ...OUTPUT_OPTIONS,
   ...LAYOUT_OPTIONS,
   ...BACKWARD_OPTIONS,
@@ -65,7 +69,9 @@ export const DATA_SCHEMA = z.strictObject({
   revision: run.revision,
   import: run.import,
   ...DATA_OPTIONS,
-  ...OBJECTIVE_OPTIONS,
+  objective: run.objective,
+  onPolicy: run.onPolicy,
+  tools: run.tools,
   ...otherOptions({
     adapter: reworded(run.adapter, 'an adapter, whose tokenizer and chat template then apply'),
     show: { type: wholeFrom(0).default(3), value: 'N', help: 'show the first N examples, of each source in a mixture' },

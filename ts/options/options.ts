@@ -2,12 +2,14 @@
 import type { z } from 'zod';
 import { keepsGradients } from '../distributed/sharding/keep-whole.js';
 import { option } from '../native/index.js';
+import { trainsOnSamples } from '../objectives/settings.js';
 import { EVAL_SCHEMA, TRAIN_SCHEMA } from './commands.js';
 import { declarationsOf } from './declaration.js';
 import { ADAPTER_OPTIONS, LORA_OPTIONS, usesAdapter } from './model-options.js';
 import { badOption, parseOptions, withoutThoseOf } from './parse-options.js';
 import { choosePlacement, type Placement } from './placement.js';
 import type { EvalOptions, TrainOptions } from './published.js';
+import { SAMPLING_OPTIONS } from './sampling-options.js';
 
 export type TrainSettings = z.output<typeof TRAIN_SCHEMA> & Placement;
 export type EvalSettings = z.output<typeof EVAL_SCHEMA> & Placement;
@@ -20,6 +22,8 @@ export const batchSizeOf = ({ batchSize, batchTokens }: TrainSettings): number |
 /** A run's options are also `EvalOptions`, so those that only training needs are passed over. */
 export function evalSettings(options: EvalOptions): EvalSettings {
   const settings = parseOptions(EVAL_SCHEMA, withoutThoseOf(TRAIN_SCHEMA, EVAL_SCHEMA, options));
+  // With a reward, an evaluation samples whatever the objective.
+  checkDeclaredPairs(settings, settings.reward ? SAMPLING_OPTIONS : {});
   return { ...settings, ...choosePlacement(settings) };
 }
 
@@ -34,9 +38,10 @@ function checkAdapters(settings: z.output<typeof TRAIN_SCHEMA>): void {
 }
 
 /** An option that would be ignored is a mistake. */
-function checkDeclaredPairs(settings: Record<string, unknown>): void {
+function checkDeclaredPairs(given: Record<string, unknown>, exempt: object = {}): void {
+  const settings: Record<string, unknown> = { ...given, objective: given.objective ?? 'sft' };
   for (const [name, { insteadOf, onlyWith }] of declarationsOf(TRAIN_SCHEMA.shape)) {
-    if (settings[name] === undefined) continue;
+    if ((settings[name] ?? false) === false || name in exempt) continue;
     if (insteadOf && settings[insteadOf] !== undefined)
       throw badOption(`give ${option(insteadOf)} or ${option(name)}, not both`);
     if (!onlyWith) continue;
@@ -47,6 +52,13 @@ function checkDeclaredPairs(settings: Record<string, unknown>): void {
   }
 }
 
+/** Distillation samples only where it is told to. */
+function checkSampling(settings: z.output<typeof TRAIN_SCHEMA>): void {
+  if (settings.objective !== 'distill' || trainsOnSamples(settings)) return;
+  const idle = Object.entries(settings).find(([name, value]) => name in SAMPLING_OPTIONS && value !== undefined);
+  if (idle) throw badOption(`${option(idle[0])} has no effect without ${option('onPolicy')}`);
+}
+
 export function trainSettings(
   options: TrainOptions,
   precisionOfRun: (out: string) => Placement['precision'] | undefined,
@@ -54,6 +66,7 @@ export function trainSettings(
   const settings = parseOptions(TRAIN_SCHEMA, options);
   checkAdapters(settings);
   checkDeclaredPairs(settings);
+  checkSampling(settings);
   if (settings.evalEvery && !settings.evalData && !settings.evalSplit) {
     const fix = `add ${option('evalData')} FILE or ${option('evalSplit')} X`;
     throw badOption(`${option('evalEvery')} has nothing to evaluate on; ${fix}`);

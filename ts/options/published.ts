@@ -75,10 +75,52 @@ export interface EvalOptions extends ModelOptions {
   maxLength?: number;
   /** Skip and count the rows that cannot be read. */
   skipBadRows?: boolean;
-  /**
-   * What to train for: supervised tuning, or the objective that is the default export of an ES module (default: sft).
-   */
+  /** What to train for: sft, dpo, reward, distill, grpo, or the default export of an ES module (default: sft). */
   objective?: string | Objective;
+  /** How firmly the model is held to its reference (default: 0.1 for dpo; 0 for grpo). */
+  beta?: number;
+  /** Dpo's loss (default: sigmoid). */
+  preferenceLoss?: 'sigmoid' | 'ipo' | 'hinge';
+  /**
+   * Dpo's reference: a model or an adapter with the same tokens (default: the model that a run starts from; in `eval`,
+   * an adapter's base).
+   */
+  reference?: string;
+  /** The model to distil, which has the same tokens. */
+  teacher?: string;
+  /**
+   * Forward is KL(teacher ‖ student), and X is the mixture that TRL's beta gives (default: forward; reverse with
+   * `onPolicy`).
+   */
+  divergence?: 'forward' | 'reverse' | number;
+  /** Distil on the student's own samples, in place of the rows' answers. */
+  onPolicy?: boolean;
+  /** The form of grpo's loss (default: dapo). */
+  grpoLoss?: 'dapo' | 'dr-grpo' | 'gspo';
+  /** Clips grpo's probability ratio at 1 - X (default: 0.2). */
+  epsilon?: number;
+  /** Clips it at 1 + X (default: that of `epsilon`). */
+  epsilonHigh?: number;
+  /** ES modules whose functions score an answer, or reward models' folders; the rewards are summed. */
+  reward?: string | readonly string[];
+  /** An ES module of tools that the model can call while it samples, or a JSON list of their schemas. */
+  tools?: string;
+  /** Answers to each prompt (default: 8 for grpo). */
+  samples?: number;
+  /** The most tokens after a prompt, with all turns and tools' results (default: 512). */
+  maxNewTokens?: number;
+  /** Divides the logits before sampling (default: 1). */
+  temperature?: number;
+  /** Sample among this many of the likeliest tokens; 0 keeps all. */
+  topK?: number;
+  /** Sample among the likeliest tokens that add up to this probability. */
+  topP?: number;
+  /** Also end an answer at any of these texts or special tokens. */
+  stop?: string | readonly string[];
+  /** The time that one call of a reward or a tool may take. */
+  callTimeout?: number;
+  /** The most tokens in a rank's cache while it samples. */
+  cacheTokens?: number;
   /** Processes to shard the model over (default: 1, or as many as a cluster's launcher started). */
   ranks?: number;
   /** Ranks that divide each layer's experts (default: 1). */
@@ -119,7 +161,7 @@ export interface TrainOptions extends EvalOptions {
   shuffle?: boolean;
   /** One of adamw, adam, sgd, adagrad, rmsprop, adan (default: 'adamw'). */
   optimizer?: 'adamw' | 'adam' | 'sgd' | 'adagrad' | 'rmsprop' | 'adan';
-  /** The peak learning rate (default: 5e-5; 2e-4 for LoRA; 6e-4 from scratch). */
+  /** The peak learning rate (default: 5e-5; 2e-4 for LoRA; 6e-4 from scratch; lower for dpo, reward and on samples). */
   lr?: number;
   /** As in torch.optim. */
   eps?: number;
@@ -169,6 +211,8 @@ export interface TrainOptions extends EvalOptions {
   evalEvery?: number;
   /** If false, do not keep the model with the lowest held-out loss in the run's best/. */
   keepBest?: boolean;
+  /** The held-out prompts that are answered at each evaluation, for the report. */
+  evalAnswers?: number;
   /** The folder for the model, the checkpoints and the logs. */
   out: string;
   /** The saved model's type (default: the precision, or a merge's base's; f32 where that would lose training). */

@@ -76,7 +76,7 @@ export const TRAINING_OPTIONS = runOptions('Training', {
     role: 'result',
     value: 'X',
     help: 'the peak learning rate',
-    defaultText: '5e-5; 2e-4 for LoRA; 6e-4 from scratch',
+    defaultText: '5e-5; 2e-4 for LoRA; 6e-4 from scratch; lower for dpo, reward and on samples',
     otherNames: ['learning_rate'],
   },
   eps: {

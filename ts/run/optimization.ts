@@ -1,6 +1,7 @@
 import type { Group } from '../distributed/job/group.js';
 import { TrainedRows } from '../nn/adapters/trained-rows.js';
 import type { Parameter } from '../nn/parameter.js';
+import { trainsOnSamples } from '../objectives/settings.js';
 import {
   type Algorithm,
   adagrad,
@@ -19,8 +20,14 @@ import type { TrainSettings } from '../options/options.js';
 const NEW_ROWS_FACTOR = 16;
 const NEW_ROWS_LOGITS_PER_STEP = 2;
 
+/** For all weights, and for an adapter. At supervised tuning's rates, preferences and rewards soon ruin a model. */
+function usualRates(settings: TrainSettings): readonly [whole: number, adapter: number] {
+  if (settings.objective === 'dpo' || trainsOnSamples(settings)) return [1e-6, 1e-5];
+  return settings.objective === 'reward' ? [1e-5, 1e-4] : [5e-5, 2e-4];
+}
+
 export function peakLearningRate(settings: TrainSettings): number {
-  return settings.lr ?? (usesAdapter(settings) ? 2e-4 : settings.fromScratch ? 6e-4 : 5e-5);
+  return settings.lr ?? (settings.fromScratch ? 6e-4 : usualRates(settings)[usesAdapter(settings) ? 1 : 0]);
 }
 
 export function algorithmOf({ optimizer, eps, betas, momentum }: TrainSettings, weightDecay: number): Algorithm {

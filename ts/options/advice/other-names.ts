@@ -30,6 +30,10 @@ const NEEDLESS: readonly (readonly [names: string, reason: string])[] = [
   ['resize_vocab', `the embedding grows for the tokens of ${option('addTokens')}`],
   ['eot_tokens', 'the chat template shows which tokens end a turn'],
   ['do_train do_eval', `the command and ${option('evalData')} or ${option('evalSplit')} say what to do`],
+  ['use_vllm vllm vllm_*', 'the model that is trained does its own sampling'],
+  ['precompute_ref_*', "the reference's log-probabilities are always computed once, and kept"],
+  ['disable_dropout', 'objectives that compare probabilities turn dropout off themselves'],
+  ['log_completions num_completions_to_print', "samples always go to the run's folder"],
   ['save_safetensors', 'weights are always saved as safetensors'],
 ];
 
@@ -40,7 +44,15 @@ const UNSUPPORTED: readonly (readonly [names: string, instead?: string])[] = [
   ['overwrite_output_dir', 'a run is never overwritten'],
   ['special_tokens', `the tokenizer's files name its special tokens, and ${option('addTokens')} adds new ones`],
   ['lr_scheduler_kwargs', `${option('minLrRatio')} and ${option('decaySteps')} shape the schedule`],
-  ['beta'],
+  ['sync_ref_model ref_model_mixup_alpha ref_model_sync_steps', 'the reference stays as the run started'],
+  [
+    'num_iterations steps_per_generation generation_batch_size',
+    'each step samples afresh, from the weights that it trains',
+  ],
+  ['reward_weights', 'the rewards are summed, so multiply inside their functions'],
+  ['max_prompt_length', `${option('maxLength')} limits a prompt, and ${option('maxNewTokens')} its answer`],
+  ['label_smoothing dpo_label_smoothing', `${option('labelSmoothing')} is for supervised tuning alone`],
+  ['delta min_p'],
 ];
 
 function isAmong(names: string, name: string): boolean {
@@ -78,6 +90,22 @@ const BY_VALUE: readonly (readonly [names: string, values: RegExp, advice: strin
   ],
   ['save_strategy', /^no$/, `use ${option('checkpoints', false)}`],
   ['stage', /^(sft|pt)$/, 'leave it out, since the rows decide what is trained'],
+  ['stage rl', /^dpo$/, `use ${option('objective')} dpo`],
+  ['stage', /^rm$/, `use ${option('objective')} reward`],
+  ['rl', /^ipo$/, `use ${option('objective')} dpo and ${option('preferenceLoss')} ipo`],
+  [
+    'stage rl',
+    /^(?!grpo$)/,
+    `not supported; ${option('objective')} takes sft, dpo, reward, distill, grpo, or a module`,
+  ],
+  ['reward_model', /^true$/, `use ${option('objective')} reward`],
+  ['loss_type', /^(nll|chunked_nll)$/, DEFAULT],
+  ['loss_type', /^(dapo|dr_grpo)$/, `use ${option('grpoLoss')}, which takes dapo and dr-grpo`],
+  [
+    'loss_type pref_loss dpo_loss_type',
+    /^(?!(sigmoid|ipo|hinge)$)/,
+    `not supported; ${option('preferenceLoss')} takes sigmoid, ipo or hinge, and ${option('grpoLoss')} dapo, dr-grpo or gspo`,
+  ],
   ['finetuning_type', /^full$/, `leave out both it and ${option('loraRank')}, to train all weights`],
   [
     'finetuning_type',

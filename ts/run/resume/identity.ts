@@ -8,10 +8,12 @@ import { ADAPTER_EXTRAS_FILE } from '../../models/adapters/extras.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { ModelWeights } from '../../models/weights/model-weights.js';
 import { option, ShardlineError } from '../../native/index.js';
+import { trainsOnSamples, withDefaults as withObjectiveDefaults } from '../../objectives/settings.js';
 import { TRAIN_SCHEMA } from '../../options/commands.js';
 import { DATA_OPTIONS } from '../../options/data-options.js';
 import { type Declared, declarationsOf } from '../../options/declaration.js';
 import { batchSizeOf, type EvalSettings, type TrainSettings } from '../../options/options.js';
+import { SAMPLING_OPTIONS } from '../../options/sampling-options.js';
 import { isKnownDType } from '../../safetensors/header.js';
 import { Weights } from '../../safetensors/reader.js';
 import { isFile, isRecord, readJsonObject } from '../../support/files.js';
@@ -70,7 +72,7 @@ function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Ident
   const { loraRank, loraAlpha, warmupSteps, warmupRatio, routerAuxLoss } = settings;
   const { eps, betas, momentum } = algorithmOf(settings, 0).options as Record<string, unknown>;
   const filled: Record<string, unknown> = {
-    ...{ ...settings, quantize, eps, betas, momentum },
+    ...{ ...withObjectiveDefaults(settings), quantize, eps, betas, momentum },
     lr: peakLearningRate(settings),
     loraTargets: settings.loraTargets?.toSorted(),
     trainModules: settings.trainModules?.toSorted(),
@@ -79,7 +81,12 @@ function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Ident
     warmupSteps: warmupSteps ?? (warmupRatio === undefined ? 0 : undefined),
     routerAuxLoss: routerAuxLoss ?? decoder.config.routerAuxLoss,
   };
-  return Object.fromEntries(decidingOptions().map(([name]) => [name, filled[name] ?? null]));
+  const decides = (name: string, { onlyWith: [choice, takers] = ['', []] }: Declared): boolean =>
+    (choice !== 'objective' || takers.includes(settings.objective ?? 'sft')) &&
+    (!(name in SAMPLING_OPTIONS) || trainsOnSamples(settings));
+  return Object.fromEntries(
+    decidingOptions().map(([name, declared]) => [name, decides(name, declared) ? (filled[name] ?? null) : null]),
+  );
 }
 
 export function inputsIdentity(
