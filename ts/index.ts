@@ -159,6 +159,14 @@ export type {
   SourceMetrics,
   StepMetrics,
 } from './reporters/events.js';
+export {
+  defineTool,
+  type Reward,
+  type RewardInput,
+  type Tool,
+  type ToolContext,
+  type ToolSchema,
+} from './rollouts/definitions.js';
 export type { TrainResult } from './run/outcome.js';
 export { type BackwardOptions, backward } from './tensor/backward.js';
 export {

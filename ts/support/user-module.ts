@@ -9,7 +9,9 @@ import { isFile } from './files.js';
 export function importUserModule(path: string, optionName: string): Promise<Record<string, unknown>> {
   return import(pathToFileURL(resolve(path)).href).catch((cause: unknown) => {
     const isTypeScript = (cause as NodeJS.ErrnoException)?.code === 'ERR_UNKNOWN_FILE_EXTENSION';
-    const fix = isTypeScript ? '. Compile it, and give the JavaScript file' : '';
+    const fix = isTypeScript
+      ? '. Compile it, and give the JavaScript file. Node 22.18 and later load TypeScript as it is'
+      : '';
     throw new ShardlineError('input', `${option(optionName)} ${path} cannot be loaded: ${messageOf(cause)}${fix}`, {
       cause,
     });
