@@ -1,6 +1,6 @@
 // On the CPU, a token's log-probability has the same bits alone, in any microbatch, and in decoding.
 import test from 'ava';
-import { noGrad, ops, scope, tensor } from '../../dist/index.js';
+import { noGrad, ops, scope } from '../../dist/index.js';
 import { GenerationState } from '../../dist/nn/mixers/generation-state.js';
 import { SWEEPS } from '../support/sweeps.js';
 import { CASES, fixturePath, open, packed, variantOf } from './support.js';
@@ -17,16 +17,15 @@ function logProbabilities(decoder, documents, input, score = asInTraining) {
   });
 }
 
-const asInTraining = (head, hidden, labels) =>
-  head.project(hidden, (rows, weight) => ops.linearCrossEntropyRows(rows, weight, labels, { softcap: head.softcap }));
+const temperature = 0.7;
 
-/** From the logits that are sampled, which the identity hands to the loss unchanged. */
-function asInDecoding(head, hidden, labels) {
-  const logits = head.exactLogits(hidden);
-  const ids = tensor(Int32Array.from({ length: logits.dim(1) }, (_, id) => id));
-  const identity = ops.cast(ops.eq(ids.reshape([ids.size, 1]), ids), 'f32');
-  return ops.linearCrossEntropyRows(logits, identity, labels);
-}
+const asInTraining = (head, hidden, labels) =>
+  head.project(hidden, (rows, weight) =>
+    ops.neg(ops.linearCrossEntropyRows(rows, weight, labels, { softcap: head.softcap, temperature })),
+  );
+
+const asInDecoding = (head, hidden, labels) =>
+  ops.tokenLogProbabilities(head.exactLogits(hidden), labels, { temperature });
 
 function assertSameBits(t, decoder, length) {
   const [text, before, after] = [length + 1, 6, 19].map((tokens, seed) => textOf(tokens, 100 * seed, decoder));

@@ -7,9 +7,11 @@ import type { RowKeys } from '../nn/layers/dropout.js';
 import type { Norm } from '../nn/layers/norm.js';
 import { Module } from '../nn/module.js';
 import { Parameter } from '../nn/parameter.js';
+import type { Accumulator } from '../optim/accumulator.js';
 import { scope, type Tensor } from '../tensor/index.js';
 import { cast, div, mul, tanh } from '../tensor/ops/general.js';
-import { type CrossEntropyOptions, linear, linearCrossEntropy } from '../tensor/ops/matmul.js';
+import { summedCrossEntropy, type UntemperedOptions } from '../tensor/ops/matmul/cross-entropy.js';
+import { linear } from '../tensor/ops/matmul.js';
 import { multiply } from '../tensor/ops/support/gemm.js';
 import type { DecoderConfig, HeadParts } from './decoder-parts.js';
 
@@ -20,6 +22,9 @@ export const capped = (logits: Tensor, softcap?: number): Tensor =>
 /** @internal In f32, and without a gradient. */
 export const wideLogits = (rows: Tensor, weight: Tensor, softcap?: number): Tensor =>
   capped(multiply([rows, false], [weight, true], { dtype: 'f32', existing: undefined }), softcap);
+
+/** @internal */
+export type EarlySums = Pick<Accumulator, 'earlySum'>;
 
 /** The last norm and the output weight. Calling it gives logits. */
 export class Head extends Module<[hidden: Tensor, keys?: RowKeys]> {
@@ -50,13 +55,20 @@ export class Head extends Module<[hidden: Tensor, keys?: RowKeys]> {
     return this.#withWeight(hidden, (rows, weight) => use(...(this.lora?.widen(rows, weight, keys) ?? [rows, weight])));
   }
 
-  /** @internal `linearCrossEntropy` of what `project` gives. */
-  crossEntropy(hidden: Tensor, labels: Int32Array, given: CrossEntropyOptions, keys?: RowKeys) {
+  /** @internal For a loss on what `project` gives: the window's sum that may take the weight's gradient at once. */
+  earlySumIn(window: EarlySums | undefined): Tensor | undefined {
+    return this.lora || this.trainedRows ? undefined : window?.earlySum(this.weight);
+  }
+
+  /** @internal `linearCrossEntropy` of what `project` gives. With a `window`, it must go into that one's loss as it is. */
+  crossEntropy(hidden: Tensor, labels: Int32Array, given: UntemperedOptions, keys?: RowKeys, window?: EarlySums) {
     const { trainedRows, lora, weight, softcap } = this;
     const options = { ...given, softcap };
     if (trainedRows && !lora && !(softcap && given.labelSmoothing))
       return this.withParameters(() => trainedRows.crossEntropy(this.#normed(hidden), weight.value, labels, options));
-    return this.project(hidden, (rows, whole) => linearCrossEntropy(rows, whole, labels, options), keys);
+    const loss = (rows: Tensor, whole: Tensor) =>
+      summedCrossEntropy(rows, whole, labels, options, this.earlySumIn(window));
+    return this.project(hidden, loss, keys);
   }
 
   /** @internal The logits that a loss sees, in f32 and without a gradient. On the CPU they have its bits. */

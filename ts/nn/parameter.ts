@@ -87,8 +87,12 @@ interface Placed {
   readonly version: Version;
 }
 
+/** From this many elements on, as in a vocabulary's table, a second copy of a gradient shows in a step's peak. */
+const HUGE = 2 ** 24;
+
 /** The extra pass over each gradient costs a CPU next to nothing, but would cost a GPU a noticeable share of a step. */
-export const takesWholeTerms = (device: Device, reproducible = false): boolean => reproducible || device === 'cpu';
+const takesWholeTerms = (device: Device, size: number, reproducible = false): boolean =>
+  reproducible || (device === 'cpu' && size < HUGE);
 
 /** A model's weight. It has no values until the model is initialized or sharded. */
 export class Parameter implements Disposable {
@@ -359,7 +363,7 @@ export class Parameter implements Disposable {
       shape,
       dtype,
       device,
-      takesWholeTerms: takesWholeTerms(device, reproducible),
+      takesWholeTerms: takesWholeTerms(device, this.size, reproducible),
       startsFromZero: reproducible,
     };
     const whole = isWhole ? shard.view(0, localShape).keep() : undefined;

@@ -69,6 +69,8 @@ export class Accumulator extends Owned {
   #sums: Gradients | undefined;
   #totals: WindowTotals = { microbatches: 0, count: 0n, weight: 0 };
   #broken = false;
+  /** Whether the sums have a part of a microbatch whose backward pass is still to come. */
+  #isAhead = false;
 
   constructor(parameters: Iterable<Parameter>, options: AccumulatorOptions = {}) {
     checkOptions('Accumulator', options, ['weighted', 'lossScale', 'precision']);
@@ -125,6 +127,22 @@ export class Accumulator extends Owned {
     this.#change(share.count, weights ?? [share.weight], (into) => scale === 0 || backward(value, { into, scale }));
   }
 
+  /**
+   * @internal The sum that a forward pass may add a gradient of the parameter's whole value to, if there is one. That
+   * pass's loss must come to `backward` next, as a sum: until then the window can be neither finished nor saved.
+   */
+  earlySum(parameter: Parameter): Tensor | undefined {
+    this.#checkSound();
+    const { leaf, wholeLeaf, trainable, placement } = parameter;
+    if (!this.#sums || !trainable || leaf.takesWholeTerms || this.lossScale !== 1) return undefined;
+    const { sums, unreduced } = this.#sums;
+    const [holder, edge] = (placement.ranks ?? 1) === 1 ? [sums, leaf] : [unreduced, wholeLeaf];
+    if (holder.peek(edge)?.dtype !== 'f32') return undefined;
+    detachSnapshotsFromGradients();
+    this.#isAhead = true;
+    return holder.writable(edge);
+  }
+
   /** Adds gradients that were computed elsewhere: those of a microbatch's sum, without the loss scale. */
   add(gradients: Gradients, share: MicrobatchShare): void {
     // What another window's `finish` gave is a share too.
@@ -152,7 +170,7 @@ export class Accumulator extends Owned {
     if (as !== 'mean' && as !== 'sum') {
       throw new ShardlineError('argument', `a window is finished as 'mean' or 'sum', not as ${JSON.stringify(as)}`);
     }
-    this.#checkSound();
+    this.#checkWhole();
     detachSnapshotsFromGradients();
     const totals = this.#totals;
     this.#broken = true;
@@ -169,7 +187,7 @@ export class Accumulator extends Owned {
 
   /** @internal The sums so far, for a record. They still belong to the window. */
   pending(): Gradients | undefined {
-    this.#checkSound();
+    this.#checkWhole();
     return this.#sums;
   }
 
@@ -187,7 +205,7 @@ export class Accumulator extends Owned {
     this.#sums?.dispose();
     this.#sums = undefined;
     this.#totals = { microbatches: 0, count: 0n, weight: 0 };
-    this.#broken = false;
+    this.#broken = this.#isAhead = false;
   }
 
   #change(count: bigint, weights: readonly number[], write: (sums: Gradients) => unknown): void {
@@ -198,7 +216,7 @@ export class Accumulator extends Owned {
     sums.defersReductions = this.defersReductions;
     this.#broken = true;
     scope(() => void write(sums));
-    this.#broken = false;
+    this.#broken = this.#isAhead = false;
     this.#totals = {
       microbatches: this.microbatches + 1,
       count: this.count + count,
@@ -220,6 +238,11 @@ export class Accumulator extends Owned {
       throw new ShardlineError('argument', `the weight is ${weight}, but must be finite and not negative`);
     }
     return { count: exact, weight };
+  }
+
+  #checkWhole(): void {
+    this.#checkSound();
+    if (this.#isAhead) throw new ShardlineError('state', 'a microbatch failed halfway through this window; reset() it');
   }
 
   #checkSound(): void {

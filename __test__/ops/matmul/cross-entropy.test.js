@@ -2,21 +2,26 @@ import test from 'ava';
 import { native } from '../../../dist/native/index.js';
 import { backward, tensor } from '../../../dist/tensor/index.js';
 import { add, gather, logSoftmax, mean, mul, sum } from '../../../dist/tensor/ops/general.js';
-import { linear, linearCrossEntropy, linearCrossEntropyRows } from '../../../dist/tensor/ops/matmul.js';
+import {
+  linear,
+  linearCrossEntropy,
+  linearCrossEntropyRows,
+  tokenLogProbabilities,
+} from '../../../dist/tensor/ops/matmul.js';
 import { logSumExp, total } from '../../support/arrays.js';
 import { checkErrors, differences, dot, outcome, peakBytes, seeded, variable } from '../../support/op-checks.js';
-import { DEVICES, input, opTable } from '../../support/op-table.js';
+import { constant, DEVICES, indices, input, opTable } from '../../support/op-table.js';
 
 const summed = (...args) => linearCrossEntropy(...args).sum;
 const someLabels = (tokens, classes) => Array.from({ length: tokens }, (_, row) => (row * 7 + classes - 1) % classes);
 
-function losses({ hidden, weight, labels, ignoreIndex = -100, labelSmoothing = 0, softcap }) {
+function losses({ hidden, weight, labels, ignoreIndex = -100, labelSmoothing = 0, softcap, temperature = 1 }) {
   const [classes, width] = weight.shape;
   return Float64Array.from(labels, (label, row) => {
     if (label === ignoreIndex) return 0;
     const logits = Array.from({ length: classes }, (_, i) =>
       dot(width, [hidden.data, row * width], [weight.data, i * width]),
-    ).map((logit) => (softcap ? softcap * Math.tanh(logit / softcap) : logit));
+    ).map((logit) => (softcap ? softcap * Math.tanh(logit / softcap) : logit) / temperature);
     const meanLogit = total(logits) / classes;
     return logSumExp(logits) - (1 - labelSmoothing) * logits[label] - labelSmoothing * meanLogit;
   });
@@ -32,6 +37,8 @@ const cases = [
   [[7, -100, 0, 23], 5, 24, { labelSmoothing: 0.1 }],
   [[7, -100, 0, 23], 5, 24, { labelSmoothing: 0.1, softcap: 0.7 }],
   [[16, 3], 9, 17, { softcap: 2 }],
+  [[16, -100, 3], 9, 40, { temperature: 0.6 }],
+  [[7, 0, 23], 5, 24, { labelSmoothing: 0.1, softcap: 2, temperature: 1.7 }],
   [[0, 4103], 2, 4104],
   [someLabels(7, 1025), 3, 1025, { labelSmoothing: 1 }],
   [[-100, ...someLabels(513, 9), -100, 3], 4, 9, { labelSmoothing: 0.1 }],
@@ -51,12 +58,51 @@ opTable([
   },
   {
     name: 'linearCrossEntropyRows',
-    cases,
+    // A frozen weight takes another way.
+    cases: [...cases, ...cases.slice(4, 11).map((one) => ({ ...one, weight: constant(one.weight.shape, one.weight) }))],
     op: ({ hidden, weight, labels, dtype, device, ...options }) =>
       linearCrossEntropyRows(hidden, weight, labels, options),
     reference: (call) => ({ shape: [call.labels.length], dtype: 'f32', data: losses(call) }),
   },
+  {
+    name: 'tokenLogProbabilities',
+    dtypes: ['f32'],
+    cases: [
+      [0, 5, 1],
+      [1, 1, 1],
+      [3, 37, 0.6],
+      [2, 4104, 1.5],
+    ].map(([rows, classes, temperature]) => ({
+      logits: input([rows, classes]),
+      tokens: indices([rows], classes),
+      temperature,
+    })),
+    op: ({ logits, tokens, temperature }) => tokenLogProbabilities(logits, tokens, { temperature }),
+    reference: ({ logits, tokens, temperature }) => ({
+      shape: tokens.shape,
+      data: tokens.data.map((token, row) => {
+        const own = logits.data.slice(row * logits.shape[1], (row + 1) * logits.shape[1]).map((z) => z / temperature);
+        return own[token] - logSumExp(own);
+      }),
+    }),
+  },
 ]);
+
+test('logits of 0 and ln 3 at a temperature of 0.5 give ln 0.9', (t) => {
+  const [logits, options] = [tensor([[0, Math.log(3)]]), { temperature: 0.5 }];
+  const [sampled, trained] = [
+    tokenLogProbabilities(logits, [1], options).item(),
+    -linearCrossEntropyRows(tensor([[1]]), logits.reshape([2, 1]), [1], options).item(),
+  ];
+  t.true(Math.abs(sampled - Math.log(0.9)) < 1e-6);
+  t.is(sampled, trained);
+  checkErrors(t, [
+    ['argument', /temperature is 0/, () => tokenLogProbabilities(logits, [1], { temperature: 0 })],
+    ['index', /token id 2/, () => tokenLogProbabilities(logits, [2])],
+    ['shape', /tokens/, () => tokenLogProbabilities(logits, [0, 1])],
+    ['dtype', /logits/, () => tokenLogProbabilities(seeded(1, [1, 2], 'bf16'), [0])],
+  ]);
+});
 
 test('both forms equal the composed one', (t) => {
   const [labels, options] = [someLabels(20, 70), { labelSmoothing: 0.25 }];
@@ -150,6 +196,7 @@ test('bad arguments throw typed errors', (t) => {
       ['shape', /must be \[tokens, width\]/, () => form(seeded(1, [1, 2, 3]), weight, [0, 1])],
       ['dtype', /cast them to one type/, () => form(hidden, seeded(2, [5, 3], 'f16'), [0, 1])],
       ['argument', /labelSmoothing is 2/, () => form(hidden, weight, [0, 1], { labelSmoothing: 2 })],
+      ['argument', /temperature is 0/, () => form(hidden, weight, [0, 1], { temperature: 0 })],
       ['argument', /softcap is 0/, () => form(hidden, weight, [0, 1], { softcap: 0 })],
       ['argument', /on the host/, () => form(hidden, weight, tensor([0, 1]))],
     ]);

@@ -14,6 +14,7 @@ use shardline_ops::matmul::cross_entropy::{CrossEntropyCall, linear_cross_entrop
 use shardline_ops::matmul::dense::{linear, matmul};
 use shardline_ops::matmul::gemm::MatmulOut;
 use shardline_ops::matmul::grouped::{RowGroups, grouped_linear, grouped_weight_gradient};
+use shardline_ops::matmul::projection::{Projection, WantedGradients};
 
 const TIME_PER_CASE: Duration = Duration::from_millis(80);
 /// A model's weights do not fit in a cache, so each call takes the next of copies that have this many elements in all.
@@ -134,16 +135,13 @@ impl Bench {
         let (hidden, weight) =
             (&self.random(&[tokens, width], self.dtype)?, &self.random(&[classes, width], self.dtype)?);
         let call = || CrossEntropyCall {
-            hidden: hidden.clone(),
-            weight: weight.clone(),
+            projection: Projection { hidden: hidden.clone(), weight: weight.clone(), softcap: None },
             labels: vec![1.0; tokens],
             ignore_index: -1.0,
             label_smoothing: 0.0,
-            softcap: None,
-            wants_hidden_gradient: true,
-            wants_weight_gradient: true,
+            temperature: 1.0,
+            wanted: WantedGradients { hidden: true, weight: true, add_weight_to: None },
             loss_weights: None,
-            add_weight_gradient_to: None,
         };
         self.time("all", 3 * tokens * width * classes, |_| linear_cross_entropy(call()))
     }

@@ -8,6 +8,7 @@ use shardline_ops::matmul::cross_entropy::{CrossEntropyCall, linear_cross_entrop
 use shardline_ops::matmul::dense::{linear, matmul};
 use shardline_ops::matmul::gemm::MatmulOut;
 use shardline_ops::matmul::grouped::{RowGroups, grouped_linear, grouped_weight_gradient};
+use shardline_ops::matmul::projection::{Projection, WantedGradients};
 
 const FRESH: MatmulOut = MatmulOut::new(DType::F32);
 const SWAPS: [[bool; 2]; 4] = [[false, false], [false, true], [true, false], [true, true]];
@@ -259,16 +260,13 @@ fn fused_results(cpu: &'static Cpu, dtype: DType) -> Vec<f64> {
     let (hidden, weight) = (random(cpu, 5, &[70, 33], dtype), random(cpu, 6, &[1029, 33], dtype));
     let labels = (0..70).map(|row| f64::from(row % 9 * 128 - 1).max(-1.0)).collect();
     let call = CrossEntropyCall {
-        hidden: hidden.clone(),
-        weight: weight.clone(),
+        projection: Projection { hidden: hidden.clone(), weight: weight.clone(), softcap: None },
         labels,
         ignore_index: -1.0,
         label_smoothing: 0.1,
-        softcap: None,
-        wants_hidden_gradient: true,
-        wants_weight_gradient: true,
+        temperature: 1.0,
+        wanted: WantedGradients { hidden: true, weight: true, add_weight_to: None },
         loss_weights: None,
-        add_weight_gradient_to: None,
     };
     let loss = linear_cross_entropy(call).unwrap();
     results.extend([out, loss.losses, loss.hidden_gradient.unwrap(), loss.weight_gradient.unwrap()]);

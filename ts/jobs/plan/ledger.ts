@@ -64,7 +64,7 @@ export class Ledger implements Disposable {
     this.#watch = watchCalls((name) => {
       const [{ live, peak }, before] = [memoryUse(device), this.#latest.live];
       if (live === before && peak === before) return;
-      const transient = /crossEntropy/i.test(name) ? 'logits' : 'scratch';
+      const transient = /crossEntropy|divergence/i.test(name) ? 'logits' : 'scratch';
       this.#moments.push({ live, peak: peak > before ? peak : live, transient, made: [] });
       resetPeakMemory(device);
     });

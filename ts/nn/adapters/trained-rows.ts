@@ -4,7 +4,7 @@ import { isRecording } from '../../tensor/grad-mode.js';
 import { noGrad, scope, type Tensor, tensor } from '../../tensor/index.js';
 import * as ops from '../../tensor/ops/general.js';
 import { embedding } from '../../tensor/ops/layers.js';
-import { type CrossEntropyOptions, linearCrossEntropyAtRows } from '../../tensor/ops/matmul/cross-entropy.js';
+import { linearCrossEntropyAtRows, type UntemperedOptions } from '../../tensor/ops/matmul/cross-entropy.js';
 import { detachSnapshotsFromFrozen } from '../../tensor/snapshots.js';
 import { type Initializer, Parameter, type Region } from '../parameter.js';
 
@@ -85,7 +85,7 @@ export class TrainedRows extends Parameter {
   }
 
   /** `linearCrossEntropy` on the table with these rows in it, which needs neither a copy nor its gradient. */
-  crossEntropy(hidden: Tensor, table: Tensor, labels: Int32Array, options: CrossEntropyOptions) {
+  crossEntropy(hidden: Tensor, table: Tensor, labels: Int32Array, options: UntemperedOptions) {
     const rows = { ids: this.#idsOn(table), values: this.value };
     return this.#lend(table, () => linearCrossEntropyAtRows(hidden, table, rows, labels, options));
   }

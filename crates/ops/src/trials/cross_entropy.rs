@@ -9,8 +9,8 @@ pub(crate) static JOB: Job =
 fn trial(trial: &Trial) -> Result<()> {
     let device = trial.device();
     // Logits beyond 88 overflow an exponential. With the most classes, threads take several turns.
-    for (classes, limit, smoothing, softcap) in
-        [(8, 120.0, 0.0, None), (264, 4.0, 0.25, Some(3.0)), (8200, 16.0, 0.0, None)]
+    for (classes, limit, smoothing, softcap, temperature) in
+        [(8, 120.0, 0.0, None, 1.0), (264, 4.0, 0.25, Some(3.0), 0.5), (8200, 16.0, 0.0, None, 1.0)]
     {
         let labels = &Tensor::from_slice(device, &[3], &[0, classes as i64 / 3, classes as i64 - 1])?;
         let weights = trial.random(&[3], DType::F32, 1.0)?;
@@ -23,6 +23,7 @@ fn trial(trial: &Trial) -> Result<()> {
                 labels,
                 smoothing,
                 softcap,
+                temperature,
                 losses: &losses,
                 gradient_weights,
                 factor_type,

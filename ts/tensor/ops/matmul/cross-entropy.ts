@@ -1,11 +1,12 @@
-import { type CrossEntropyCall, checkOptions, type Handle, native } from '../../../native/index.js';
+import { checkOptions, native, type WantedGradients } from '../../../native/index.js';
 import { tensor } from '../../from-values.js';
 import { withGradient } from '../../function.js';
-import type { InputGradient } from '../../graph.js';
 import { Tensor } from '../../tensor.js';
 import * as ops from '../general.js';
 import { embedding } from '../layers/embedding.js';
+import { handleOf } from '../support/arguments.js';
 import { hostNumbers, multiply, sumRows } from '../support/gemm.js';
+import { summedLoss, tensorsOf } from '../support/head-loss.js';
 
 /** Options of `linearCrossEntropy` and `linearCrossEntropyRows`. */
 export interface CrossEntropyOptions {
@@ -15,34 +16,37 @@ export interface CrossEntropyOptions {
   labelSmoothing?: number;
   /** Turns each logit z into `softcap · tanh(z / softcap)`. */
   softcap?: number;
+  /** Divides the logits, after any cap; 1 by default. */
+  temperature?: number;
 }
 
-const OPTIONS = ['ignoreIndex', 'labelSmoothing', 'softcap'] as const;
+/** @internal */
+export type UntemperedOptions = Omit<CrossEntropyOptions, 'temperature'>;
 
-type Extras = Pick<CrossEntropyCall, 'lossWeights' | 'addWeightGradientTo'>;
+const OPTIONS = ['ignoreIndex', 'labelSmoothing', 'softcap', 'temperature'] as const;
+const NO_GRADIENTS = { hidden: false, weight: false };
 
 /** Binds the labels. The function that it returns gives the losses, and the f32 gradients that are wanted. */
 function against(op: string, labels: ArrayLike<number>, options: CrossEntropyOptions) {
   checkOptions(op, options, OPTIONS);
-  const { ignoreIndex = -100, labelSmoothing = 0, softcap } = options;
-  const settings = { labels: hostNumbers(op, 'labels', labels), ignoreIndex, labelSmoothing, softcap };
-  const optional = (handle: Handle | undefined) => (handle === undefined ? undefined : new Tensor(handle));
-  return (hidden: Tensor, weight: Tensor, wanted: readonly boolean[], extras?: Extras) => {
-    const [wantsHiddenGradient = false, wantsWeightGradient = false] = wanted;
-    const tensors = { hidden: hidden.handle, weight: weight.handle, ...extras };
-    const result = native.linearCrossEntropy({ ...settings, ...tensors, wantsHiddenGradient, wantsWeightGradient });
-    const gradients = { dHidden: optional(result.hiddenGradient), dWeight: optional(result.weightGradient) };
-    return { losses: new Tensor(result.losses), sum: new Tensor(result.sum), count: result.count, gradients };
+  const { ignoreIndex = -100, labelSmoothing = 0, softcap, temperature = 1 } = options;
+  const settings = { labels: hostNumbers(op, 'labels', labels), ignoreIndex, labelSmoothing, temperature };
+  return (hidden: Tensor, weight: Tensor, wanted: WantedGradients, lossWeights?: Tensor) => {
+    const projection = { hidden: hidden.handle, weight: weight.handle, softcap };
+    return tensorsOf(native.linearCrossEntropy({ ...settings, projection, wanted, lossWeights: lossWeights?.handle }));
   };
 }
 
-/** A gradient that only this node holds, times a factor. */
-function scaled(gradient: Tensor | undefined, factor: Tensor): InputGradient {
-  return ({ existing }) => {
-    if (gradient && existing) native.addInto(existing.handle, gradient.handle, factor.handle);
-    else if (gradient) native.scaleInto(gradient.handle, factor.handle);
-    return existing ?? gradient;
-  };
+/** @internal `linearCrossEntropy` with the `earlySum` of `summedLoss`. */
+export function summedCrossEntropy(
+  hidden: Tensor,
+  weight: Tensor,
+  labels: ArrayLike<number>,
+  options: CrossEntropyOptions,
+  earlySum?: Tensor,
+): { sum: Tensor; count: number } {
+  const compute = against('linearCrossEntropy', labels, options);
+  return summedLoss('linearCrossEntropy', [hidden, weight], (wanted) => compute(hidden, weight, wanted), earlySum);
 }
 
 /**
@@ -56,22 +60,13 @@ export function linearCrossEntropy(
   labels: ArrayLike<number>,
   options: CrossEntropyOptions = {},
 ): { sum: Tensor; count: number } {
-  const compute = against('linearCrossEntropy', labels, options);
-  let count = 0;
-  const sum = withGradient({
-    name: 'linearCrossEntropy',
-    inputs: [hidden, weight],
-    forward: (needs) => {
-      const result = compute(hidden, weight, needs);
-      count = result.count;
-      return { output: result.sum, saved: result.gradients };
-    },
-    backward: ({ grad, saved }) => [scaled(saved.dHidden, grad), scaled(saved.dWeight, grad)],
-  });
-  return { sum, count };
+  return summedCrossEntropy(hidden, weight, labels, options);
 }
 
-/** Like `linearCrossEntropy`, but gives each row's loss (f32 `[tokens]`, 0 where ignored). Backward redoes the logits. */
+/**
+ * Like `linearCrossEntropy`, but gives each row's loss (f32 `[tokens]`, 0 where ignored). If the weight needs a gradient,
+ * the backward pass forms the logits again.
+ */
 export function linearCrossEntropyRows(
   hidden: Tensor,
   weight: Tensor,
@@ -79,17 +74,55 @@ export function linearCrossEntropyRows(
   options: CrossEntropyOptions = {},
 ): Tensor {
   const compute = against('linearCrossEntropyRows', labels, options);
-  return withGradient({
+  return withGradient<Tensor, { hidden?: Tensor; weight?: Tensor; dRows?: Tensor }>({
     name: 'linearCrossEntropyRows',
     inputs: [hidden, weight],
-    forward: () => ({ output: compute(hidden, weight, []).losses, saved: { hidden, weight } }),
+    forward: ([wantsHidden, wantsWeight]) => {
+      if (wantsWeight || !wantsHidden)
+        return { output: compute(hidden, weight, NO_GRADIENTS).losses, saved: { hidden, weight } };
+      // A hidden row reaches only its own loss, so its gradient is known now, up to that loss's factor.
+      const ones = ops.full([labels.length], 1, { device: hidden.device });
+      const { losses, gradients } = compute(hidden, weight, { hidden: true, weight: false }, ones);
+      return { output: losses, saved: { dRows: gradients.dHidden } };
+    },
     backward: ({ grad, saved, target }) => {
+      if (!saved.hidden || !saved.weight) return [saved.dRows && scaledRows(saved.dRows, grad)];
       const existing = target(1)?.dtype === 'f32' ? target(1)?.existing : undefined;
-      const wanted = [target(0) !== undefined, target(1) !== undefined];
-      const extras = { lossWeights: grad.handle, addWeightGradientTo: existing?.handle };
-      const { dHidden, dWeight } = compute(saved.hidden, saved.weight, wanted, extras).gradients;
+      const wanted = { hidden: target(0) !== undefined, weight: true, addWeightTo: existing?.handle };
+      const { dHidden, dWeight } = compute(saved.hidden, saved.weight, wanted, grad).gradients;
       return [dHidden, existing ?? dWeight];
     },
+  });
+}
+
+/** A row of zeros stays one whatever its factor, since an ignored row's may be anything. */
+const scaledRows = (rows: Tensor, factors: Tensor): Tensor =>
+  ops.where(ops.eq(rows, 0), 0, ops.mul(rows, factors.reshape([factors.size, 1])));
+
+/**
+ * The log-probability of one token in each row of f32 `logits [rows, vocabulary]`, after dividing them by `temperature`.
+ * On the CPU it has the bits of `linearCrossEntropyRows`, with the other sign.
+ */
+export function tokenLogProbabilities(
+  logits: Tensor,
+  tokens: Tensor | ArrayLike<number>,
+  options: { temperature?: number } = {},
+): Tensor {
+  const name = 'tokenLogProbabilities';
+  checkOptions(name, options, ['temperature']);
+  const [{ temperature = 1 }, handle] = [options, handleOf(name, logits)];
+  return withGradient({
+    name,
+    inputs: [logits],
+    forward: () => {
+      const onHost = (values: ArrayLike<number>) => Array.from(hostNumbers(name, 'tokens', values));
+      const ids = tokens instanceof Tensor ? tokens : tensor(onHost(tokens), { dtype: 'i64', device: logits.device });
+      const losses = new Tensor(native.crossEntropyOfLogits(handle, ids.handle, temperature));
+      return { output: ops.neg(losses), saved: { logits, ids } };
+    },
+    backward: ({ grad, saved }) => [
+      new Tensor(native.crossEntropyOfLogits(saved.logits.handle, saved.ids.handle, temperature, ops.neg(grad).handle)),
+    ],
   });
 }
 
@@ -104,7 +137,7 @@ function gradientAtRows(
   all: { hidden: Tensor; losses: Tensor; labels: Int32Array },
   weight: Tensor,
   ids: Tensor,
-  { ignoreIndex = -100, labelSmoothing = 0, softcap }: CrossEntropyOptions,
+  { ignoreIndex = -100, labelSmoothing = 0, softcap }: UntemperedOptions,
 ): Tensor {
   const onDevice = (values: Int32Array): Tensor => tensor(values, { device: weight.device });
   const counting = Int32Array.from(all.labels.keys()).filter((row) => all.labels[row] !== ignoreIndex);
@@ -134,20 +167,12 @@ export function linearCrossEntropyAtRows(
   weight: Tensor,
   { ids, values }: { ids: Tensor; values: Tensor },
   labels: Int32Array,
-  options: CrossEntropyOptions,
+  options: UntemperedOptions,
 ): { sum: Tensor; count: number } {
   const compute = against('linearCrossEntropy', labels, options);
-  let count = 0;
-  const sum = withGradient({
-    name: 'linearCrossEntropyAtRows',
-    inputs: [hidden, values],
-    forward: ([wantsHidden = false, wantsRows]) => {
-      const { losses, gradients, ...result } = compute(hidden, weight, [wantsHidden]);
-      count = result.count;
-      const dRows = wantsRows ? gradientAtRows({ hidden, losses, labels }, weight, ids, options) : undefined;
-      return { output: result.sum, saved: { dHidden: gradients.dHidden, dRows } };
-    },
-    backward: ({ grad, saved }) => [scaled(saved.dHidden, grad), scaled(saved.dRows, grad)],
+  return summedLoss('linearCrossEntropyAtRows', [hidden, values], (wanted) => {
+    const { losses, gradients, ...result } = compute(hidden, weight, { hidden: wanted.hidden, weight: false });
+    const dWeight = wanted.weight ? gradientAtRows({ hidden, losses, labels }, weight, ids, options) : undefined;
+    return { ...result, gradients: { ...gradients, dWeight } };
   });
-  return { sum, count };
 }
