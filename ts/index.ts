@@ -48,7 +48,9 @@ export type { DecoderConfig, DecoderParts, EmbeddingParts, HeadParts, InputRows 
 export type { Family, TensorNames } from './models/families/family.js';
 export { registerFamily } from './models/families/registry.js';
 export { type GenerateOptions, generate } from './models/generation/generate.js';
+export { Sampler, type SamplerOptions } from './models/generation/sampler.js';
 export type { SamplingOptions } from './models/generation/sampling.js';
+export type { Sequence, SequenceOptions, Turn, TurnOptions } from './models/generation/sequence.js';
 export type { Head as DecoderHead } from './models/head.js';
 export type { Input as DecoderEmbedding } from './models/input.js';
 export { type LoadDecoderOptions, loadDecoder } from './models/load.js';

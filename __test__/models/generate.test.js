@@ -17,10 +17,10 @@ for (const name of CASES) {
     const [decoder, { greedy, logits }] = [await open(t, fixturePath(name)), expectedOf(name)];
     const state = new GenerationState();
     // LongRoPE outdates the cache of a text that outgrows its short table.
-    const isKept = (start) => TEXT.every((_, at) => at < start || !decoder.startsOverAt(at + 1));
+    const isKept = (start) => !decoder.differsBetween(start, TEXT.length);
     const starts = [0, ...[3, 4, 5, 9, 10].filter(isKept)];
     const inPieces = starts.flatMap((length, at) =>
-      logitsOf(decoder, [TEXT.slice(length, starts[at + 1])], { past: { state, length } }),
+      logitsOf(decoder, [TEXT.slice(length, starts[at + 1])], { past: [{ state, length }] }),
     );
     state.dispose();
     assertNear(t, inPieces, logits.slice(0, TEXT.length * decoder.config.vocabularySize), 'logits');

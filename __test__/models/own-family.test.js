@@ -40,7 +40,7 @@ async function newDecoder(t, config = CONFIG) {
 function logitsInPieces(decoder, tokens, starts) {
   const state = new GenerationState();
   const pieces = starts.flatMap((length, at) =>
-    logitsOf(decoder, [tokens.slice(length, starts[at + 1])], { past: { state, length } }),
+    logitsOf(decoder, [tokens.slice(length, starts[at + 1])], { past: [{ state, length }] }),
   );
   state.dispose();
   return pieces;

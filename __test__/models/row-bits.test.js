@@ -37,7 +37,7 @@ function assertSameBits(t, decoder, length) {
   t.teardown(() => state.dispose());
   const starts = [0, ...Array.from({ length: length - 7 }, (_, at) => at + 7), length];
   const decoded = starts.slice(1).flatMap((end, at) => {
-    const past = { state, length: starts[at] };
+    const past = [{ state, length: starts[at] }];
     return noGrad(() => logProbabilities(decoder, [text.slice(starts[at], end + 1)], { past }, asInDecoding));
   });
   t.deepEqual(decoded, alone, 'in decoding');

@@ -82,7 +82,7 @@ test("decoding with latent attention has the training pass's bits", async (t) =>
   for (const dtype of ['f32', 'bf16']) {
     const decoder = await open(t, fixturePath('deepseek_v3'), { dtype });
     const state = new GenerationState();
-    const decoded = text.flatMap((token, length) => logitsOf(decoder, [[token]], { past: { state, length } }));
+    const decoded = text.flatMap((token, length) => logitsOf(decoder, [[token]], { past: [{ state, length }] }));
     state.dispose();
     t.deepEqual(decoded, logitsOf(decoder, [text]), dtype);
   }

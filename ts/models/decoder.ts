@@ -1,16 +1,21 @@
 import { checkOptions, ShardlineError } from '../native/index.js';
 import type { Block, BlockOutput } from '../nn/layers/block.js';
-import type { RowKeys } from '../nn/layers/dropout.js';
+import { Dropout, type RowKeys } from '../nn/layers/dropout.js';
 import { Experts, type Routing } from '../nn/layers/experts.js';
-import type { GenerationState } from '../nn/mixers/generation-state.js';
-import { type Documents, positionsOf } from '../nn/mixers/mixer.js';
+import type { KeyCache } from '../nn/mixers/key-cache.js';
+import { batches, type Documents, Mixer, positionsOf } from '../nn/mixers/mixer.js';
 import { type Rotary, rotariesIn } from '../nn/mixers/rotary.js';
 import { type AnyModule, Module } from '../nn/module.js';
 import { scope, Tensor, tensor } from '../tensor/index.js';
+import { isMeta } from '../tensor/meta.js';
+import { indexSelect } from '../tensor/ops/general.js';
 import { rowKeys } from '../tensor/ops/layers.js';
 import { checkParts, type DecoderConfig, type DecoderParts } from './decoder-parts.js';
 import { Head } from './head.js';
 import { Input } from './input.js';
+import { continuedLayout, type Layout, type Past, wholeLayout } from './pass/documents.js';
+import { checkExperts, expertsByLayer, type Router, routersOf } from './pass/given-experts.js';
+import { checkGroups, routingOfTokens, type SharingLayout, sharingLayout } from './pass/shared-starts.js';
 
 /** Documents laid end to end. */
 export interface DecoderInput {
@@ -20,14 +25,20 @@ export interface DecoderInput {
   readonly boundaries: readonly number[];
   /** Keys dropout: the run's seed, and a number for each document that no other in the run has. */
   readonly random?: { readonly seed: number; readonly exampleIds: readonly number[] };
-  /** @internal For generation: the input is one document that goes on after `length` earlier tokens. */
-  readonly past?: { readonly state: GenerationState; readonly length: number };
+  /** How many consecutive documents each example has. What those start with in common is computed once, where that is exact. */
+  readonly groups?: readonly number[];
+  /** For each token, the experts to take in place of the routers' choice, as a `Sampler` records them. */
+  readonly experts?: Int32Array;
+  /** @internal For generation: what each document goes on after. */
+  readonly past?: readonly Past[];
+  /** @internal For generation with more than one document. */
+  readonly cache?: KeyCache;
 }
 
 /** What `pack` or `rowsOf` gives serves as input too. */
 const BATCH_FIELDS = ['labels', 'exampleIds', 'targets', 'targetCounts'] as const;
 type InputOrBatch = DecoderInput & Partial<Record<(typeof BATCH_FIELDS)[number], unknown>>;
-const INPUT_FIELDS = ['tokens', 'boundaries', 'random', 'past', ...BATCH_FIELDS] as const;
+const INPUT_FIELDS = ['tokens', 'boundaries', 'random', 'groups', 'experts', 'past', 'cache', ...BATCH_FIELDS] as const;
 
 /** What a function that runs in place of a layer is given. */
 export interface LayerInput {
@@ -61,6 +72,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
   readonly head: Head;
   /** Its sizes. */
   readonly config: DecoderConfig;
+  readonly #routers: readonly Router[];
   readonly #rotaries: readonly Rotary[];
 
   /** @internal */
@@ -71,6 +83,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
     this.input = new Input(parts.config, parts.embedding);
     this.layers = [...parts.layers];
     this.head = new Head(parts.config, parts.head, this.input.tokens.weight);
+    this.#routers = routersOf(this.layers);
     this.#rotaries = rotariesIn(this);
   }
 
@@ -84,28 +97,56 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
     return [this.input, ...this.layers, this.head];
   }
 
-  /** @internal Whether the token that makes a text this long outdates what the mixers have kept of it. */
-  startsOverAt(length: number): boolean {
-    return this.#rotaries.some((rotary) => rotary.changesAt(length));
+  /** @internal The layers that can be given their experts. */
+  get routers(): readonly Router[] {
+    return this.#routers;
+  }
+
+  /** @internal Whether the same tokens give other results at the start of a document of one length than of the other. */
+  differsBetween(length: number, other: number): boolean {
+    return this.#rotaries.some((rotary) => rotary.differsBetween(length, other));
   }
 
   /** Runs all but the head. `aroundLayer` runs in place of each layer, and returns the next hidden state. */
   protected forward(input: DecoderInput, aroundLayer?: (call: LayerInput) => Tensor): DecoderOutput {
     checkOptions("Decoder's call", input as InputOrBatch, INPUT_FIELDS);
     checkOptions("Decoder's random", input.random, ['seed', 'exampleIds']);
-    const { tokens, documents } = this.#upload(input);
+    const { tokens, boundaries, groups, experts, past, cache } = input;
+    if (groups) checkGroups(groups, boundaries.length - 1);
+    if (experts) checkExperts(experts, tokens.length, this.#routers);
+    // The caller's function expects a row for each token.
+    const sharing = aroundLayer ? undefined : this.#sharingLayout(input);
+    const layout =
+      sharing ?? (past ? continuedLayout(tokens, boundaries, past, cache) : wholeLayout(tokens, boundaries));
+    const documents = this.#documentsOf(layout, input);
+    const given = experts && expertsByLayer(experts, this.#routers, sharing?.places, documents.positions.device);
+    const { hidden, routings } = this.#runLayers(layout.tokens, documents, given, aroundLayer);
+    const rows = sharing && documents.whole?.rows;
+    if (rows)
+      return { hidden: indexSelect(hidden, 0, rows), routings: routings.map((one) => routingOfTokens(one, rows)) };
+    return { hidden, routings, ...(this.head.lora?.dropout.probability && { keys: documents.keys }) };
+  }
+
+  #runLayers(
+    ids: Int32Array,
+    documents: Documents & { positions: Tensor },
+    experts: ReadonlyMap<number, Tensor> | undefined,
+    aroundLayer: ((call: LayerInput) => Tensor) | undefined,
+  ): DecoderOutput {
+    const { positions, keys } = documents;
     const routings: Routing[] = [];
     let [hidden, shared] = this.input.withParameters(() => {
-      const embedded = this.input.call(tokens, documents.positions, documents.keys);
-      const rows = { tokens, ids: input.tokens, keys: documents.keys };
-      return [viewOf(embedded), this.input.sideInputs?.call(embedded, rows) ?? {}] as const;
+      const tokens = tensor(ids, { device: positions.device });
+      const embedded = this.input.call(tokens, positions, keys);
+      return [viewOf(embedded), this.input.sideInputs?.call(embedded, { tokens, ids, keys }) ?? {}] as const;
     });
     for (const [index, layer] of this.layers.entries()) {
       using before = hidden;
       const earlier = routings.length;
+      const ownKeys = keys && experts ? { ...keys, experts: experts.get(index) } : keys;
       [hidden] = layer.withParameters(() => {
         const run = (x: Tensor): Tensor => {
-          const output = checked(layer.call(x, { ...documents, shared }), index);
+          const output = checked(layer.call(x, { ...documents, keys: ownKeys, shared }), index);
           if (output.routing) routings.push(output.routing);
           for (const [name, part] of Object.entries(output.shared ?? {})) shared = { ...shared, [name]: viewOf(part) };
           return output.hidden;
@@ -115,13 +156,24 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
         return [viewOf(after), routings.slice(earlier), shared] as const;
       });
     }
-    return { hidden, routings, ...(this.head.lora?.dropout.probability && { keys: documents.keys }) };
+    return { hidden, routings };
   }
 
-  #upload({ tokens, boundaries, random, past }: DecoderInput) {
-    const { maxPositions } = this.config;
+  /** A plan shares nothing, since its tokens are made up and it looks for the worst case. */
+  #sharingLayout({ tokens, boundaries, groups, experts }: DecoderInput): SharingLayout | undefined {
+    if (!groups?.some((count) => count > 1) || isMeta(this.head.weight.shard.device)) return undefined;
+    const isExact = (module: AnyModule): boolean =>
+      module instanceof Mixer
+        ? batches(module) && module.isCausal
+        : !(module instanceof Dropout && module.training && module.probability > 0);
+    if (!this.layers.every(batches) || !this.modules().every(isExact)) return undefined;
+    return sharingLayout({ tokens, boundaries, groups, experts }, (one, other) => this.differsBetween(one, other));
+  }
+
+  #documentsOf(layout: Layout, { random, experts }: DecoderInput): Documents & { positions: Tensor } {
+    const [{ tokens, boundaries, wholeBoundaries, lengths }, { maxPositions }] = [layout, this.config];
     const { device } = this.head.weight.shard;
-    const places = positionsOf(boundaries, tokens.length, past?.length);
+    const places = positionsOf(boundaries, tokens.length, wholeBoundaries);
     if (this.input.positions && places.some((place) => place >= maxPositions)) {
       throw new ShardlineError('index', `a document is longer than the model's ${maxPositions} positions; shorten it`);
     }
@@ -132,11 +184,11 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
       const positions = tensor(places, { device });
       const tables = this.#rotaries.map((rotary) => ({
         rotary,
-        angles: rotary.anglesAt(positions, boundaries, past?.length),
+        angles: rotary.anglesAt(positions, boundaries, lengths),
       }));
-      const keys = this.training ? { seed: random?.seed ?? 0, rows: rowKeys(exampleIds, places, device) } : undefined;
-      const documents = { boundaries, positions, tables, keys, state: past?.state } satisfies Documents;
-      return { tokens: tensor(tokens, { device }), documents };
+      const hasKeys = this.training || experts;
+      const keys = hasKeys ? { seed: random?.seed ?? 0, rows: rowKeys(exampleIds, places, device) } : undefined;
+      return { boundaries, positions, tables, keys, ...layout.earlier(device) };
     });
   }
 }

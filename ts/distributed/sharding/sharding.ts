@@ -3,14 +3,14 @@ import { Experts } from '../../nn/layers/experts.js';
 import { SpreadEmbedding } from '../../nn/layers/spread-embedding.js';
 import { type AnyModule, assignPaths, INTERCEPTOR, parametersOutside } from '../../nn/module.js';
 import type { DeviceChoice, Parameter } from '../../nn/parameter.js';
-import { isRecording } from '../../tensor/grad-mode.js';
+import { isRecording, noGrad } from '../../tensor/grad-mode.js';
 import { scope } from '../../tensor/index.js';
 import { AllToAllDispatcher } from '../experts/expert-dispatch.js';
 import { OrderedDispatcher } from '../experts/ordered-dispatch.js';
 import { abandonOnError, inStage } from '../job/failure.js';
 import type { Group } from '../job/group.js';
 import { ensureKernelsAgreed } from '../kernel-agreement.js';
-import type { LossContext } from '../loss/loss-context.js';
+import { LossContext } from '../loss/loss-context.js';
 import { type Lane, nameOf, Pass } from '../loss/pass.js';
 import type { ScopedGroup } from '../loss/scoped-group.js';
 import { checkMeshGroups, type MeshGroups, ownedExperts } from '../mesh.js';
@@ -42,6 +42,8 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
   keepsWhole: KeepWhole = 'none';
   readonly #units: readonly AnyModule[];
   readonly #shardGroups = new Map<Parameter, Group>();
+  /** Those that a pass has collectives in. */
+  readonly #groups = new Set<Group>();
   readonly #outer: readonly Lane[];
   readonly #inner: readonly Lane[];
   #pass: Pass | undefined;
@@ -85,11 +87,21 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
    * If it throws on one rank, it throws on all.
    */
   forward<T>(context: LossContext, body: (model: M) => T): T {
+    return this.#forward(context, body, keepsWeights(this.keepsWhole));
+  }
+
+  /** @internal Like `forward`, for a pass that has no loss. With `keeps`, it leaves what it gathers with the parameters. */
+  infer<T>(body: (model: M) => T, keeps: boolean): T {
+    using context = new LossContext({ slots: [...this.#groups], coordinator: this.mesh.data });
+    return noGrad(() => this.#forward(context, body, keeps));
+  }
+
+  #forward<T>(context: LossContext, body: (model: M) => T, keeps: boolean): T {
     return abandonOnError(context.coordinator, () => {
       context.requireOpen();
       if (this.#pass) throw new ShardlineError('state', "a sharded model's forward() cannot be called inside itself");
       if (this.mesh.reproducible && isRecording()) this.#requireFirstPass(context);
-      this.#pass = new Pass(context, this.#units, keepsWeights(this.keepsWhole));
+      this.#pass = new Pass(context, this.#units, keeps);
       try {
         // The backward pass meets these two in reverse.
         this.#forReplicas(context, sumOverReplicas);
@@ -133,6 +145,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
 
   #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
     const { data, shards = data, replicas, tensor, reproducible } = this.mesh;
+    this.#groups.add(data).add(shards);
     const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
       if (group.size > 1 && parameter.dtype === 'f64' && parameter.trainable) {
         const fix = 'store it in f32, or freeze it';
@@ -149,6 +162,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
       checkExpertGroups(layer, { data: shards, expert, expertShards });
       const groups = { data, expert, expertShards, reproducible };
       checkReproducible(groups);
+      this.#groups.add(expert).add(expertShards);
       const rows = ownedExperts(layer.count, expert.size, expert.rank);
       for (const parameter of layer.parameters()) place(parameter, expertShards, rows);
       if (expert.size === 1) continue;

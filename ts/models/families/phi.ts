@@ -38,6 +38,7 @@ const schema = z
 type PhiConfig = z.output<typeof schema>;
 
 class PhiAttention extends AttentionMixer {
+  static override readonly batches = true;
   readonly joined: Linear;
   readonly output: Linear;
   readonly headSize: number;

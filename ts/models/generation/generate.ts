@@ -1,10 +1,10 @@
 import { checkOptions, ShardlineError } from '../../native/index.js';
-import { GenerationState } from '../../nn/mixers/generation-state.js';
-import { noGrad, scope } from '../../tensor/index.js';
-import { randomKey, randomUniform } from '../../tensor/ops/layers.js';
 import type { Decoder } from '../decoder.js';
 import { PretrainedDecoder } from '../pretrained.js';
-import { penalized, pickToken, type SamplingOptions } from './sampling.js';
+import { checkPrompt, checkRules, countRule, SAMPLING_OPTIONS, samplingRules, stopRule } from './checks.js';
+import { inEvaluation, Passes } from './passes.js';
+import type { SamplingOptions } from './sampling.js';
+import { Scheduler } from './scheduler.js';
 
 /** Options of `generate`. */
 export interface GenerateOptions extends SamplingOptions {
@@ -16,97 +16,25 @@ export interface GenerateOptions extends SamplingOptions {
   readonly stopTokens?: readonly number[];
 }
 
-const isCount = (value: number): boolean => Number.isSafeInteger(value) && value >= 0;
-
-function checkSettings(options: GenerateOptions): void {
-  checkOptions('generate', options, [
-    'maxNewTokens',
-    'temperature',
-    'topK',
-    'topP',
-    'repetitionPenalty',
-    'seed',
-    'stopTokens',
-  ]);
-  const {
-    maxNewTokens = 0,
-    temperature = 0,
-    topK = 0,
-    topP = 1,
-    repetitionPenalty = 1,
-    seed = 0,
-    stopTokens = [],
-  } = options;
-  const rules: [keyof GenerateOptions, boolean, string][] = [
-    ['maxNewTokens', isCount(maxNewTokens) || maxNewTokens === Infinity, 'a whole number, 0 or more'],
-    ['temperature', Number.isFinite(temperature) && temperature >= 0, 'a number, 0 or more'],
-    ['topK', isCount(topK), 'a whole number, 0 or more'],
-    ['topP', Number.isFinite(topP) && topP > 0 && topP <= 1, 'above 0 and at most 1'],
-    ['repetitionPenalty', Number.isFinite(repetitionPenalty) && repetitionPenalty > 0, 'a number above 0'],
-    ['seed', isCount(seed), 'a whole number, 0 or more'],
-    ['stopTokens', Array.isArray(stopTokens) && stopTokens.every(isCount), 'a list of token ids'],
-  ];
-  for (const [name, holds, rule] of rules) {
-    if (!holds) throw new ShardlineError('argument', `generate: ${name} is ${options[name]}, but must be ${rule}`);
-  }
-}
-
-function checkPrompt(prompt: readonly number[], { vocabularySize, maxPositions }: Decoder['config']): void {
-  if (prompt.length === 0 || prompt.length > maxPositions) {
-    const rule = `must have from 1 to ${maxPositions}, the model's number of positions`;
-    throw new ShardlineError('argument', `generate: the prompt has ${prompt.length} tokens, but ${rule}`);
-  }
-  const odd = prompt.findIndex((token) => !isCount(token) || token >= vocabularySize);
-  if (odd >= 0) {
-    const rule = `must be a token id below ${vocabularySize}`;
-    throw new ShardlineError(
-      'index',
-      `generate: the prompt has ${JSON.stringify(prompt[odd])} at ${odd}, which ${rule}`,
-    );
-  }
-}
-
 /** Evaluation mode lasts for `body` only, so the caller may train between two tokens. */
-export function evaluating<T>(decoder: Decoder, body: () => T): T {
-  const training = decoder.modules().filter((module) => module.training);
-  for (const module of training) module.training = false;
-  try {
-    return scope(() => noGrad(body));
-  } finally {
-    for (const module of training) module.training = true;
-  }
-}
+export const evaluating = <T>(decoder: Decoder, body: () => T): T => inEvaluation(decoder.modules(), body);
 
 function* continuation(decoder: Decoder, prompt: readonly number[], options: GenerateOptions): Generator<number, void> {
-  const { maxNewTokens = 128, seed = 0, stopTokens = [] } = options;
-  const { hiddenSize, maxPositions } = decoder.config;
-  const stops = new Set([...stopTokens, ...(decoder instanceof PretrainedDecoder ? decoder.eosTokens : [])]);
-  const key = randomKey(seed, 'generate');
-  using state = new GenerationState().keep();
-  const seen = new Set(prompt);
-  const text = [...prompt];
-  let known = 0;
-  for (let length = prompt.length; length < Math.min(prompt.length + maxNewTokens, maxPositions); length++) {
-    if (decoder.startsOverAt(length)) {
-      state.clear();
-      known = 0;
-    }
-    const token = evaluating(decoder, () => {
-      const [tokens, past] = [Int32Array.from(text.slice(known)), { state, length: known }];
-      const { hidden } = decoder.call({ tokens, boundaries: [0, tokens.length], past });
-      const logits = decoder.head.exactLogits(hidden.view(hidden.size - hiddenSize, [1, hiddenSize]));
-      return pickToken(
-        penalized(logits.read() as Float32Array, seen, options.repetitionPenalty),
-        options,
-        randomUniform([1], { key, start: length, device: 'cpu' }).item(),
-      );
-    });
-    if (stops.has(token)) return;
-    yield token;
-    seen.add(token);
-    text.push(token);
-    known = length;
+  const { maxNewTokens = 128, seed = 0, stopTokens = [], ...sampling } = options;
+  const stops = [...stopTokens, ...(decoder instanceof PretrainedDecoder ? decoder.eosTokens : [])];
+  using scheduler = new Scheduler(new Passes(decoder));
+  const sequence = scheduler.open(prompt, { ...sampling, seed, key: [], maxTokens: maxNewTokens });
+  const [fresh, failures]: [number[], unknown[]] = [[], []];
+  sequence.begin(
+    { stopTokens: stops, onToken: (token) => void fresh.push(token) },
+    () => {},
+    (error) => failures.push(error),
+  );
+  while (scheduler.hasWork) {
+    scheduler.step();
+    yield* fresh.splice(0);
   }
+  if (failures.length > 0) throw failures[0];
 }
 
 /**
@@ -119,10 +47,17 @@ export function generate(
   options: GenerateOptions = {},
 ): Generator<number, void> {
   const prompt = Array.from(promptTokens);
-  checkSettings(options);
-  checkPrompt(prompt, decoder.config);
+  checkOptions('generate', options, ['maxNewTokens', ...SAMPLING_OPTIONS, 'seed', 'stopTokens']);
+  const { maxNewTokens = 0, seed = 0, stopTokens = [] } = options;
+  checkRules('generate', [
+    countRule('maxNewTokens', maxNewTokens, { orInfinity: true }),
+    ...samplingRules(options),
+    countRule('seed', seed),
+    stopRule(stopTokens),
+  ]);
+  checkPrompt('generate', prompt, decoder.config);
   if (decoder.parameters().some(({ region, size }) => region.length !== size)) {
-    throw new ShardlineError('state', 'generate needs the whole model on this rank; save it, and load it unsharded');
+    throw new ShardlineError('state', 'generate needs the whole model on this rank; use a Sampler on a sharded one');
   }
   return continuation(decoder, prompt, { ...options });
 }

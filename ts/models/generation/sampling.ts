@@ -1,4 +1,6 @@
 import { ShardlineError } from '../../native/index.js';
+import type { Tensor } from '../../tensor/index.js';
+import { div, logSoftmax } from '../../tensor/ops/general.js';
 
 /** How the next token is chosen from its logits. */
 export interface SamplingOptions {
@@ -51,4 +53,33 @@ export function pickToken(logits: Float32Array, options: SamplingOptions, draw: 
     return left < 0;
   });
   return token >= 0 ? token : logits.indexOf(highest);
+}
+
+/** How one row's token is chosen. */
+export interface Draw {
+  readonly options: SamplingOptions;
+  /** The tokens that a penalty applies to. */
+  readonly seen: readonly number[];
+  /** In [0, 1). */
+  readonly uniform: number;
+}
+
+export interface Choice {
+  readonly token: number;
+  readonly logProbability: number;
+}
+
+export function chooseTokens(logits: Tensor, draws: readonly Draw[]): Choice[] {
+  return draws.map(({ options, seen, uniform }, row) => {
+    const own = logits.view(row * logits.dim(1), [logits.dim(1)]);
+    const values = own.read() as Float32Array;
+    if (!values.every((logit) => logit < Infinity)) return { token: 0, logProbability: Number.NaN };
+    const token = pickToken(penalized(values, new Set(seen), options.repetitionPenalty), options, uniform);
+    return {
+      token,
+      logProbability: logSoftmax(div(own, options.temperature || 1), 0)
+        .view(token, [])
+        .item(),
+    };
+  });
 }

@@ -10,6 +10,10 @@ export interface PackedBatch {
   readonly labels?: ArrayLike<number>;
   /** A number for each document that no other in the run has. A model with dropout needs it, to key its masks. */
   readonly exampleIds?: readonly number[];
+  /** How many consecutive documents each example has. What those start with in common is computed once, where that is exact. */
+  readonly groups?: readonly number[];
+  /** For each token, the experts to take in place of the routers' choice, as a `Sampler` records them. */
+  readonly experts?: Int32Array;
 }
 
 /** [batch, time]. Padding is removed before the model runs, so it costs nothing and changes nothing. */
@@ -55,7 +59,7 @@ function integers(name: string, values: ArrayLike<number>): Int32Array {
   return exact;
 }
 
-function unpad({ tokens, mask, labels = tokens }: PaddedBatch): Required<Omit<PackedBatch, 'exampleIds'>> {
+function unpad({ tokens, mask, labels = tokens }: PaddedBatch): Pick<PackedBatch, 'tokens' | 'boundaries' | 'labels'> {
   if (tokens.length > 0 && typeof tokens[0] !== 'object') {
     throw new ShardlineError('shape', 'a batch needs rows of tokens, or else flat tokens with `boundaries`');
   }
@@ -83,7 +87,8 @@ function checkBoundaries(boundaries: readonly number[], tokens: number): void {
 export function rowsOf(batch: Batch, options: TargetOptions = {}): Rows {
   checkOptions('rowsOf', options, ['ignoreIndex', 'shift']);
   const { ignoreIndex = -100, shift = true } = options;
-  if ('boundaries' in batch) checkOptions('a packed batch', batch, ['tokens', 'boundaries', 'labels', 'exampleIds']);
+  if ('boundaries' in batch)
+    checkOptions('a packed batch', batch, ['tokens', 'boundaries', 'labels', 'exampleIds', 'groups', 'experts']);
   else checkOptions('a padded batch', batch, ['tokens', 'mask', 'labels', 'exampleIds']);
   const { tokens, boundaries, labels = tokens } = 'boundaries' in batch ? batch : unpad(batch);
   checkBoundaries(boundaries, tokens.length);

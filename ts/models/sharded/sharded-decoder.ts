@@ -149,7 +149,13 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
       const { layer, ignoreIndex, shift } = options;
       const rows = rowsOf(batch, { ignoreIndex, shift });
       const expert = context instanceof HybridContext ? context.expert : undefined;
-      const input = { ...rows, random: { seed: this.#seed, exampleIds: this.#exampleIds(batch, rows) } };
+      const { groups, experts } = 'boundaries' in batch ? batch : {};
+      const input = {
+        ...rows,
+        groups,
+        experts,
+        random: { seed: this.#seed, exampleIds: this.#exampleIds(batch, rows) },
+      };
       const { hidden, routings, keys } = decoder.call(input, layer && ((call) => layer({ ...call, context, expert })));
       const balance = (weights = rows.targetCounts): Tensor =>
         routings.length > 0 ? balancingLoss(routings, rows.boundaries, weights) : tensor(0, { device: hidden.device });

@@ -19,7 +19,13 @@ export interface BlockOutput {
 }
 
 /** One layer of a decoder. It is gathered, and recomputed, as a whole. */
-export abstract class Block extends Module<[hidden: Tensor, documents: Documents], BlockOutput> {}
+export abstract class Block extends Module<[hidden: Tensor, documents: Documents], BlockOutput> {
+  /**
+   * A subclass sets this if its rows meet only in its mixers, and it reads neither `boundaries` nor `state`. Then many
+   * sequences share a pass in generation, and a prompt is computed once in training.
+   */
+  static readonly batches: boolean = false;
+}
 
 /** What a `PreNormBlock` is made of. */
 export interface PreNormParts {
@@ -42,6 +48,8 @@ export const times = (x: Tensor, factor = 1): Tensor => (factor === 1 ? x : mul(
 
 /** The usual block: `h = x + attention(norm(x))`, and then `h + feedForward(norm(h))`. */
 export class PreNormBlock extends Block {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** Comes before the mixer. */
   readonly attentionNorm: Norm;
   /** The first branch. */

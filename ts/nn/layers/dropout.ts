@@ -9,6 +9,8 @@ export interface RowKeys {
   readonly seed: number;
   /** From `ops.rowKeys`: one key per row, made of its example and position. */
   readonly rows: Tensor;
+  /** @internal i32 [rows, topK]: what this block's router is to choose. It travels here, since blocks pass their keys on. */
+  readonly experts?: Tensor;
 }
 
 export interface DropoutMask {
@@ -41,7 +43,7 @@ export class Dropout extends Module<[x: Tensor, keys: RowKeys | undefined]> {
         `${this.path || 'dropout'} needs row keys in training; pass them, or call train(false)`,
       );
     }
-    checkOptions('row keys', keys, ['seed', 'rows']);
+    checkOptions('row keys', keys, ['seed', 'rows', 'experts']);
     return { probability: this.probability, key: randomKey(keys.seed, this.path), rowKeys: keys.rows };
   }
 

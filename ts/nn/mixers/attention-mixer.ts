@@ -1,4 +1,5 @@
 import type { Tensor } from '../../tensor/index.js';
+import { indexSelect } from '../../tensor/ops/general.js';
 import { attentionWithLogSumExp } from '../../tensor/ops/layers.js';
 import { Dropout } from '../layers/dropout.js';
 import { type Documents, Mixer } from './mixer.js';
@@ -35,10 +36,28 @@ export abstract class AttentionMixer<
     this.dropout = new Dropout(options.dropout ?? 0);
   }
 
-  /** In generation, keeps these keys and values, and returns them after the earlier ones. Otherwise it returns just them. */
-  protected withEarlier(key: Tensor, value: Tensor, { state }: Documents): readonly [key: Tensor, value: Tensor] {
+  /** @internal */
+  override get isCausal(): boolean {
+    return this.options.causal ?? true;
+  }
+
+  /**
+   * In generation, keeps these keys and values, and returns them after the earlier ones. Otherwise it returns just them.
+   * In a class that `batches`, the results are only for `attend`, in this layer or a later one.
+   */
+  protected withEarlier(
+    key: Tensor,
+    value: Tensor,
+    { state, whole }: Documents,
+  ): readonly [key: Tensor, value: Tensor] {
+    if (whole?.cache) return whole.cache.store(this, whole.places, key, value);
     const own = state?.of(this);
     return own ? [own.append('keys', key), own.append('values', value)] : [key, value];
+  }
+
+  /** @internal Where each document's keys start, and then their number. */
+  protected keyBoundaries(key: Tensor, { boundaries, state, whole }: Documents): readonly number[] {
+    return whole?.boundaries ?? (state ? [0, key.dim(0)] : boundaries);
   }
 
   /** Takes [tokens, heads, size], with keys and values from `withEarlier`. Gives the heads side by side, and their log-sums. */
@@ -46,12 +65,13 @@ export abstract class AttentionMixer<
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    { boundaries, keys, state }: Documents,
+    documents: Documents,
   ): readonly [mixed: Tensor, logSumExp: Tensor] {
-    const { scale, softcap, causal, window } = this.options;
-    const keyBoundaries = state ? [0, key.dim(0)] : boundaries;
+    const [{ scale, softcap, causal, window }, { boundaries, keys, whole }] = [this.options, documents];
+    const keyBoundaries = this.keyBoundaries(key, documents);
     const options = { boundaries, keyBoundaries, scale, softcap, causal, window, dropout: this.dropout.mask(keys) };
-    const [heads, logSumExp] = attentionWithLogSumExp(query, key, value, options);
+    const ofTokens = (x: Tensor): Tensor => (whole ? indexSelect(x, 0, whole.rows) : x);
+    const [heads, logSumExp] = attentionWithLogSumExp(query, ofTokens(key), ofTokens(value), options);
     return [heads.reshape([heads.dim(0), heads.dim(1) * heads.dim(2)]), logSumExp];
   }
 }

@@ -30,7 +30,17 @@ const OPTIONS = ['heads', 'keyValueHeads', 'headSize', 'rotary', 'inputBias', 'o
 /** What `rowsOf` gives serves as documents too. */
 const ROW_FIELDS = ['tokens', 'targets', 'targetCounts'] as const;
 type DocumentsOrRows = Documents & Partial<Record<(typeof ROW_FIELDS)[number], unknown>>;
-const FIELDS = ['boundaries', 'angles', 'keys', 'positions', 'state', 'shared', 'tables', ...ROW_FIELDS] as const;
+const FIELDS = [
+  'boundaries',
+  'angles',
+  'keys',
+  'positions',
+  'state',
+  'shared',
+  'tables',
+  'whole',
+  ...ROW_FIELDS,
+] as const;
 
 type Heads = readonly [query: Tensor, key: Tensor, value: Tensor];
 
@@ -38,6 +48,8 @@ type Heads = readonly [query: Tensor, key: Tensor, value: Tensor];
 export class Attention extends AttentionMixer<
   AttentionOptions & { readonly keyValueHeads: number; readonly headSize: number }
 > {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** The queries' projection. */
   readonly query: Linear;
   /** The keys' projection. */

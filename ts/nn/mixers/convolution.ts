@@ -8,7 +8,7 @@ import { defaultLinear } from '../initializers.js';
 import { gated } from '../layers/gated.js';
 import { Linear, type LinearStyle } from '../layers/linear.js';
 import { Parameter } from '../parameter.js';
-import { type Documents, Mixer, statesOf } from './mixer.js';
+import { type Documents, Mixer, overWholeDocuments, statesOf } from './mixer.js';
 
 /** Options of `CausalConvolution`. */
 export interface CausalConvolutionOptions {
@@ -22,6 +22,8 @@ export interface CausalConvolutionOptions {
 
 /** Convolves each channel with taps of its own. Its first values are those of a linear layer in `style`. */
 export class CausalConvolution extends Mixer {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** [channels, 1, taps], as in PyTorch's Conv1d. */
   readonly weight: Parameter;
   /** [channels], unless it has none. */
@@ -45,6 +47,10 @@ export class CausalConvolution extends Mixer {
 
   /** Takes and gives [tokens, channels]. */
   protected forward(x: Tensor, documents: Documents): Tensor {
+    return overWholeDocuments(documents, [x], ([rows], whole) => this.#convolve(rows, whole));
+  }
+
+  #convolve(x: Tensor, documents: Documents): Tensor {
     const [{ taps, activation: kind }, { boundaries }] = [this.options, documents];
     const [weight, bias] = [this.weight.value.reshape([this.weight.size / taps, taps]), this.bias?.value];
     const states = statesOf(this, documents, () =>
@@ -62,6 +68,8 @@ export class CausalConvolution extends Mixer {
 
 /** LFM2's short convolution between two gates: `down(C ⊙ convolution(B ⊙ h))`, where `up` gives B, C and h. */
 export class GatedConvolution extends Mixer {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** To B, C and h, side by side. */
   readonly up: Linear;
   /** Between the gates. */

@@ -10,7 +10,7 @@ import { Linear, type LinearStyle } from '../layers/linear.js';
 import { Norm } from '../layers/norm.js';
 import { Parameter } from '../parameter.js';
 import { CausalConvolution } from './convolution.js';
-import { type Documents, Mixer, statesOf } from './mixer.js';
+import { type Documents, Mixer, overWholeDocuments, statesOf } from './mixer.js';
 
 /** Options of `GatedDeltaNet`. */
 export interface GatedDeltaNetOptions {
@@ -32,6 +32,8 @@ export interface GatedDeltaNetOptions {
 
 /** Gated DeltaNet, as in Qwen3.5: a short convolution, `ops.gatedDeltaRule`, and a gated norm on each head. */
 export class GatedDeltaNet extends Mixer {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** To the queries, the keys and the values, side by side. */
   readonly queryKeyValue: Linear;
   /** To the gate on the normalized heads. */
@@ -77,16 +79,15 @@ export class GatedDeltaNet extends Mixer {
 
   /** Takes and gives [tokens, size]. */
   protected forward(x: Tensor, documents: Documents): Tensor {
-    const [{ heads, keyHeads, keySize, valueSize }, { boundaries, keys }] = [this.options, documents];
+    const [{ heads, keyHeads, keySize, valueSize }, { keys }] = [this.options, documents];
     const layers = [this.queryKeyValue, this.gate, this.strength, this.step] as const;
     const [qkv, gate, strength, step] = callLinears(layers, x, keys);
     const states = statesOf(this, documents, () => deltaRuleState(heads, keySize, valueSize, x.device));
-    const mixed = gatedDeltaRule(
-      this.convolution.call(qkv, documents),
-      this.#logDecays(step),
-      sigmoid(cast(strength, 'f32')),
-      { boundaries, keyHeads, keySize, states },
-    );
+    const inputs = [qkv, this.#logDecays(step), sigmoid(cast(strength, 'f32'))] as const;
+    const mixed = overWholeDocuments(documents, inputs, ([rows, logDecays, strengths], whole) => {
+      const options = { boundaries: whole.boundaries, keyHeads, keySize, states };
+      return gatedDeltaRule(this.convolution.call(rows, whole), logDecays, strengths, options);
+    });
     return this.down.call(this.#gatedNorm(mixed, gate), keys);
   }
 

@@ -1,6 +1,6 @@
 import { native, ShardlineError } from '../../native/index.js';
-import { Owned, type Tensor } from '../../tensor/index.js';
-import { full } from '../../tensor/ops/general.js';
+import { Owned, scope, type Tensor } from '../../tensor/index.js';
+import { clone, full } from '../../tensor/ops/general.js';
 import { sizeOf } from '../../tensor/tensor.js';
 
 /** A tensor, in a buffer that may have room for more rows. */
@@ -17,6 +17,11 @@ export class MixerState {
   get(name: string): Tensor | undefined {
     const kept = this.#kept.get(name);
     return kept?.buffer.view(0, kept.shape);
+  }
+
+  /** @internal */
+  has(name: string): boolean {
+    return this.#kept.has(name);
   }
 
   /** Keeps `values` in place of the earlier ones, as a recurrence does. */
@@ -38,6 +43,11 @@ export class MixerState {
     write(used, rows);
     this.#replace(name, buffer, shape);
     return buffer.view(0, shape);
+  }
+
+  /** @internal */
+  copyFrom(other: MixerState): void {
+    for (const [name, { buffer, shape }] of other.#kept) scope(() => this.set(name, clone(buffer.view(0, shape))));
   }
 
   /** @internal */
@@ -64,14 +74,19 @@ export class GenerationState extends Owned {
     return state;
   }
 
-  /** @internal Forgets the document. */
-  clear(): void {
-    for (const state of this.#mixers.values()) state.dispose();
-    this.#mixers.clear();
+  /** @internal Whether no mixer has a part. */
+  get isEmpty(): boolean {
+    return this.#mixers.size === 0;
+  }
+
+  /** @internal Goes on from where another document is, which keeps its own state. */
+  copyFrom(other: GenerationState): void {
+    for (const [mixer, state] of other.#mixers) this.of(mixer).copyFrom(state);
   }
 
   /** @internal */
   protected override release(): void {
-    this.clear();
+    for (const state of this.#mixers.values()) state.dispose();
+    this.#mixers.clear();
   }
 }

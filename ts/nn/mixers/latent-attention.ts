@@ -41,6 +41,8 @@ const inHalves = (x: Tensor): Tensor => transpose(x.reshape([x.dim(0) * x.dim(1)
  * since folding `keyValueUp` into the queries would round otherwise than training does.
  */
 export class LatentAttention extends AttentionMixer<LatentAttentionOptions> {
+  /** @internal */
+  static override readonly batches: boolean = true;
   /** To each head's query: its content, and then its rotary part. With a `queryRank`, the next three take its place. */
   readonly query: Linear | undefined;
   /** To the queries' latent. */

@@ -12,18 +12,18 @@ export class LongRotary extends Rotary {
     super(short, long.scale);
   }
 
-  override anglesAt(positions: Tensor, boundaries: readonly number[], past = 0): Tensor {
-    const lengths = new Int32Array(positions.size);
+  override anglesAt(positions: Tensor, boundaries: readonly number[], lengths?: readonly number[]): Tensor {
+    const byRow = new Int32Array(positions.size);
     for (const [document, end] of boundaries.slice(1).entries())
-      lengths.fill(past + end - (boundaries[document] ?? 0), boundaries[document], end);
-    if (lengths.every((length) => length <= this.limit)) return super.anglesAt(positions, boundaries);
+      byRow.fill(lengths?.[document] ?? end - (boundaries[document] ?? 0), boundaries[document], end);
+    if (byRow.every((length) => length <= this.limit)) return super.anglesAt(positions, boundaries);
     return scope(() => {
-      const isLong = gt(tensor(lengths, { device: positions.device }).reshape([lengths.length, 1]), this.limit);
+      const isLong = gt(tensor(byRow, { device: positions.device }).reshape([byRow.length, 1]), this.limit);
       return where(isLong, this.long.anglesAt(positions, boundaries), super.anglesAt(positions, boundaries));
     });
   }
 
-  override changesAt(length: number): boolean {
-    return length === this.limit + 1;
+  override differsBetween(length: number, other: number): boolean {
+    return length > this.limit !== other > this.limit;
   }
 }

@@ -24,8 +24,8 @@ export class Rotary {
     });
   }
 
-  /** @internal Whether the token that makes a text this long changes the angles of those before it. */
-  changesAt(_length: number): boolean {
+  /** @internal Whether a position has other angles in a document of one length than in one of the other. */
+  differsBetween(_length: number, _other: number): boolean {
     return false;
   }
 
@@ -46,8 +46,8 @@ export class Rotary {
     return tables?.find((table) => table.rotary === this)?.angles;
   }
 
-  /** @internal For documents with these boundaries, which in generation go on after `past` tokens. */
-  anglesAt(positions: Tensor, _boundaries: readonly number[], _past?: number): Tensor {
+  /** @internal For rows with these boundaries. `lengths` are those of their documents, if the rows are only parts. */
+  anglesAt(positions: Tensor, _boundaries: readonly number[], _lengths?: readonly number[]): Tensor {
     using frequencies = tensor(this.inverseFrequencies, { device: positions.device });
     return rotaryAngles(positions, frequencies, this.scale);
   }

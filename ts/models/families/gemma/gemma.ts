@@ -58,6 +58,7 @@ const gemmaHeads = (config: GemmaConfig): AttentionOptions => ({
 });
 
 class GemmaBlock extends Block {
+  static override readonly batches = true;
   readonly attentionNorm: Norm;
   readonly afterAttention: Norm;
   readonly feedForwardNorm: Norm;

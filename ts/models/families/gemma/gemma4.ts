@@ -70,6 +70,7 @@ abstract class Gemma4Attention extends AttentionMixer<ScoreOptions, [mixed: Tens
 }
 
 class OwnKeysAttention extends Gemma4Attention {
+  static override readonly batches = true;
   readonly key: Linear;
   readonly keyNorm: Norm;
   /** Without it, the values are the keys before their norm and their rotation. */
@@ -106,6 +107,7 @@ class OwnKeysAttention extends Gemma4Attention {
 
 /** In generation too it keeps nothing, since the other layer hands on the earlier rows with the new ones. */
 class SharedKeysAttention extends Gemma4Attention {
+  static override readonly batches = true;
   readonly source: number;
 
   constructor(config: Gemma4Config, place: LayerPlace) {
@@ -210,6 +212,7 @@ class EmbeddingBranch extends Module<[hidden: Tensor, documents: Documents]> {
 }
 
 class Gemma4Block extends Block {
+  static override readonly batches = true;
   readonly attentionNorm: Norm;
   readonly attention: Gemma4Attention;
   readonly afterAttention: Norm;

@@ -59,6 +59,7 @@ type GptOssConfig = z.output<typeof schema>;
 
 /** A sink is one more score in a head's softmax, which has no value. It leaves the keys σ(logSumExp − sink) of the weight. */
 class SinkAttention extends Attention {
+  static override readonly batches = true;
   readonly sinks: Parameter;
 
   constructor(config: GptOssConfig, options: AttentionOptions) {

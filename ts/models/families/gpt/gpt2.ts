@@ -54,6 +54,7 @@ const schema = z
 type Gpt2Config = z.output<typeof schema>;
 
 class Gpt2Attention extends AttentionMixer {
+  static override readonly batches = true;
   readonly joined: Linear;
   readonly output: Linear;
   readonly headSize: number;

@@ -25,6 +25,7 @@ const USUAL_ROTARY = {
 const betaOf = (config: LlamaConfig): unknown => settingsOf(config).scaling.given.llama_4_scaling_beta ?? 0;
 
 class MinistralAttention extends Attention {
+  static override readonly batches = true;
   readonly beta: number;
   readonly period: number;
 
@@ -36,7 +37,7 @@ class MinistralAttention extends Attention {
 
   protected override attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents) {
     const rows = query.dim(0);
-    const positions = positionsOf(documents.boundaries, rows, key.dim(0) - rows);
+    const positions = positionsOf(documents.boundaries, rows, this.keyBoundaries(key, documents));
     if (positions.every((position) => position < this.period)) return super.attend(query, key, value, documents);
     const factors = Float32Array.from(positions, (at) => 1 + this.beta * Math.log(1 + Math.floor(at / this.period)));
     const column = cast(tensor(factors, { device: query.device }), query.dtype).reshape([rows, 1, 1]);

@@ -30,6 +30,7 @@ import { OlmoeAttention } from './olmoe.js';
 const THETA = 500000;
 
 class OlmoBlock extends Block {
+  static override readonly batches = true;
   readonly afterAttention: Norm;
   readonly feedForward: FeedForward;
   readonly afterFeedForward: Norm;

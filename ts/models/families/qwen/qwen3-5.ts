@@ -60,6 +60,7 @@ const normOf = (config: Qwen35Config, size = config.hidden_size): Norm =>
   new ZeroCenteredNorm(size, { eps: config.rms_norm_eps });
 
 class GatedAttention extends AttentionMixer {
+  static override readonly batches = true;
   /** To each head's query, and then its gate. */
   readonly query: Linear;
   readonly key: Linear;

@@ -1,0 +1,67 @@
+// From a decoder's input to what its blocks are told about their rows.
+import type { GenerationState } from '../../nn/mixers/generation-state.js';
+import type { KeyCache } from '../../nn/mixers/key-cache.js';
+import type { Documents } from '../../nn/mixers/mixer.js';
+import { type Device, tensor } from '../../tensor/index.js';
+
+/** What generation knows of a document that a pass goes on with. */
+export interface Past {
+  readonly state: GenerationState;
+  /** The number of its earlier tokens. */
+  readonly length: number;
+  /** The length of all its text, if some of that waits for later passes. */
+  readonly total?: number;
+  /** The cache's row for each of its tokens, those of this pass too. */
+  readonly rows?: Int32Array;
+}
+
+/** The rows that a pass computes: the last ones of each document. */
+export interface Layout {
+  readonly tokens: Int32Array;
+  readonly boundaries: readonly number[];
+  /** Those of the documents from their first tokens on. */
+  readonly wholeBoundaries: readonly number[];
+  /** The length of each document, with what is yet to come. */
+  readonly lengths: readonly number[];
+  /** What tells mixers of the earlier rows. */
+  earlier(device: Device): Pick<Documents, 'state' | 'whole'>;
+}
+
+export const lengthsOf = (boundaries: readonly number[]): number[] =>
+  boundaries.slice(1).map((end, document) => end - (boundaries[document] ?? 0));
+
+export function boundariesOf(lengths: readonly number[]): number[] {
+  const boundaries = [0];
+  for (const length of lengths) boundaries.push((boundaries.at(-1) ?? 0) + length);
+  return boundaries;
+}
+
+export function joined(parts: readonly ArrayLike<number>[]): Int32Array {
+  const starts = boundariesOf(parts.map(({ length }) => length));
+  const all = new Int32Array(starts.at(-1) ?? 0);
+  for (const [index, part] of parts.entries()) all.set(part, starts[index]);
+  return all;
+}
+
+export function wholeLayout(tokens: Int32Array, boundaries: readonly number[]): Layout {
+  return { tokens, boundaries, wholeBoundaries: boundaries, lengths: lengthsOf(boundaries), earlier: () => ({}) };
+}
+
+/** Without a cache there is at most one document, whose state has its keys too. */
+export function continuedLayout(
+  tokens: Int32Array,
+  boundaries: readonly number[],
+  past: readonly Past[],
+  cache: KeyCache | undefined,
+): Layout {
+  const reached = lengthsOf(boundaries).map((rows, document) => (past[document]?.length ?? 0) + rows);
+  const wholeBoundaries = boundariesOf(reached);
+  const earlier: Layout['earlier'] = (device) => {
+    if (!cache) return { state: past[0]?.state };
+    const rows = tensor(joined(past.map(({ rows = [] }) => rows)), { device });
+    const places = tensor(joined(past.map(({ rows, length }) => rows?.subarray(length) ?? [])), { device });
+    return { whole: { boundaries: wholeBoundaries, rows, places, cache, states: past.map(({ state }) => state) } };
+  };
+  const lengths = reached.map((length, document) => past[document]?.total ?? length);
+  return { tokens, boundaries, wholeBoundaries, lengths, earlier };
+}
