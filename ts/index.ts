@@ -10,11 +10,11 @@ export {
   type PackedExamples,
   pack,
 } from './data/batches.js';
-export type { Example, Examples } from './data/examples.js';
+export type { Example, Examples, Prompt } from './data/examples.js';
 export { type LoadExamplesOptions, loadExamples } from './data/load-examples.js';
 export { type MixturePart, mixExamples } from './data/mixture.js';
 export type { DataReport } from './data/report.js';
-export type { RowForm } from './data/rows/groups.js';
+export { type BuiltInForm, type FieldsForm, PAIR_FORMS, PROMPT_FORMS, type RowForm } from './data/rows/groups.js';
 export type { LoadedExamples } from './data/tokens/load.js';
 export type { Group, Reduction } from './distributed/job/group.js';
 export { type LaunchOptions, type LaunchResult, launch } from './distributed/job/launch.js';

@@ -36,7 +36,13 @@ export async function load(t, content, { name = 'data.jsonl', using = byteTokeni
   const { examples, report } = await loadExamples([path], { ...defaults, ...options });
   const all = Array.from({ length: examples.length }, (_, index) => examples.get(index));
   const arrays = all.map(({ tokens, labels }) => ({ tokens: [...tokens], labels: [...labels] }));
-  return { report, arrays, texts: all.map((example) => marked(using, example)) };
+  const sequences = all.map(({ tokens, labels, boundaries = [0, tokens.length] }) =>
+    boundaries.slice(1).map((end, at) => {
+      const span = [boundaries[at], end];
+      return marked(using, { tokens: tokens.slice(...span), labels: labels.slice(...span) });
+    }),
+  );
+  return { report, all, sequences, arrays, texts: all.map((example) => marked(using, example)) };
 }
 
 export const refused = (t, content, message, options) =>

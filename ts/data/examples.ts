@@ -1,11 +1,28 @@
 import { createHash } from 'node:crypto';
 import { ShardlineError } from '../native/index.js';
+import type { ChatMessage } from '../text/chat/index.js';
 import { ORIGIN_WORDS, Origins } from './origins.js';
 import type { Place } from './problems.js';
 import type { Remark } from './remarks.js';
 
 /** The label of a token that is not a target. */
 export const MASKED = -100;
+
+/** What a prompt's tokens were made from. One that came as token ids has neither a text nor messages. */
+export interface Prompt {
+  /** The whole row as one line of JSON, with its numbers spelled as they were. */
+  readonly row: string;
+  /** The prompt, if it is plain text. */
+  readonly text?: string;
+  /** The prompt, if it is a chat. */
+  readonly messages?: readonly ChatMessage[];
+  /** Set if the last of the messages is the start of the assistant's turn, which the model goes on with. */
+  readonly continues?: true;
+  /** The row's tools and the run's, as the chat template got them. */
+  readonly tools?: readonly unknown[];
+  /** The row's variables and the run's, as the chat template got them. */
+  readonly templateArgs?: Readonly<Record<string, unknown>>;
+}
 
 /** A sequence of tokens, or a group of them end to end. No batch, microbatch or rank gets only a part of one. */
 export interface Example {
@@ -17,9 +34,21 @@ export interface Example {
   readonly boundaries?: readonly number[];
   /** What else its objective needs to know of it, such as a margin or a reward. */
   readonly numbers?: Readonly<Record<string, number>>;
+  /** Set if it is a prompt to sample from, which has no targets. */
+  readonly prompt?: Prompt;
+  /** For samples: equally many values for each token, such as the sampler's log-probabilities. */
+  readonly perToken?: Readonly<Record<string, Float32Array | Int32Array>>;
 }
 
 export const boundariesOf = ({ tokens, boundaries }: Example): readonly number[] => boundaries ?? [0, tokens.length];
+
+/** Parts an example's first sequence where its last run of targets starts. Text that is all targets has no prompt. */
+export function lastExchangeOf(example: Example): { prompt: Int32Array; answer: Int32Array } | undefined {
+  const labels = example.labels.subarray(0, boundariesOf(example)[1]);
+  const end = labels.findLastIndex((label) => label !== MASKED) + 1;
+  const start = labels.subarray(0, end).lastIndexOf(MASKED) + 1;
+  return start > 1 ? { prompt: example.tokens.slice(0, start), answer: example.tokens.slice(start, end) } : undefined;
+}
 
 /** Where a source's examples lie in a data set. */
 export interface SourceRange {
@@ -53,26 +82,59 @@ export interface Examples {
   fingerprint?(): { tokens: number; hash: string };
 }
 
-/** An example's boundaries and numbers, as JSON that fills whole words. Undefined if it has neither. */
-function groupWords({ boundaries, numbers }: Example): Int32Array | undefined {
-  if (!boundaries && !numbers) return undefined;
-  const json = Buffer.from(JSON.stringify({ boundaries, numbers }));
+type Extras = Omit<Example, 'tokens' | 'labels'>;
+/** The values' name, whether they are floats, and their bytes in base64. */
+type StoredValues = [string, boolean, string];
+
+function storedValues(perToken: NonNullable<Example['perToken']>): StoredValues[] {
+  return Object.entries(perToken)
+    .sort(([a], [b]) => (a < b ? -1 : 1))
+    .map(([name, values]) => {
+      const bytes = Buffer.from(values.buffer, values.byteOffset, values.byteLength);
+      return [name, values instanceof Float32Array, bytes.toString('base64')];
+    });
+}
+
+/** All but an example's tokens and labels, as JSON that fills whole words. Undefined if it has nothing else. */
+function extraWords({ boundaries, numbers, prompt, perToken }: Example): Int32Array | undefined {
+  if (!boundaries && !numbers && !prompt && !perToken) return undefined;
+  const json = Buffer.from(JSON.stringify({ boundaries, numbers, prompt, stored: perToken && storedValues(perToken) }));
   const words = new Int32Array(Math.ceil(json.length / 4));
   json.copy(Buffer.from(words.buffer).fill(' '));
   return words;
 }
 
+function extrasIn(words: Int32Array): Extras {
+  const json = Buffer.from(words.buffer).toString() || '{}';
+  const { stored, ...extras }: Extras & { stored?: StoredValues[] } = JSON.parse(json);
+  const perToken = stored?.map(([name, areFloats, bytes]) => {
+    const { buffer } = new Uint8Array(Buffer.from(bytes, 'base64'));
+    return [name, areFloats ? new Float32Array(buffer) : new Int32Array(buffer)];
+  });
+  return perToken ? { ...extras, perToken: Object.fromEntries(perToken) } : extras;
+}
+
+function joined(...parts: Int32Array[]): Int32Array {
+  const all = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
+  let end = 0;
+  for (const part of parts) {
+    all.set(part, end);
+    end += part.length;
+  }
+  return all;
+}
+
 /**
  * An example at four bytes a token. A label is nearly always its token or masked, so a masked token is stored as its
- * complement. Any other example stores its tokens, its labels, and then its boundaries and numbers if it has some.
+ * complement. Any other example stores its tokens, its labels, and then whatever else it has.
  */
 export function compact(example: Example): Int32Array {
-  const [{ tokens, labels }, group] = [example, groupWords(example)];
-  if (group) return Int32Array.from([...tokens, ...labels, ...group]);
+  const [{ tokens, labels }, extras] = [example, extraWords(example)];
+  if (extras) return joined(tokens, labels, extras);
   const values = tokens.slice();
   for (let at = 0; at < tokens.length; at++) {
     if (labels[at] === MASKED) values[at] = ~(tokens[at] ?? 0);
-    else if (labels[at] !== tokens[at]) return Int32Array.from([...tokens, ...labels]);
+    else if (labels[at] !== tokens[at]) return joined(tokens, labels);
   }
   return values;
 }
@@ -80,8 +142,8 @@ export function compact(example: Example): Int32Array {
 /** Copies an example of `length` tokens out of what `compact` made. */
 export function expand(values: Int32Array, length: number): Example {
   if (values.length > length) {
-    const json = Buffer.from(values.slice(2 * length).buffer).toString();
-    return { tokens: values.slice(0, length), labels: values.slice(length, 2 * length), ...JSON.parse(json || '{}') };
+    const extras = extrasIn(values.slice(2 * length));
+    return { tokens: values.slice(0, length), labels: values.slice(length, 2 * length), ...extras };
   }
   return {
     tokens: values.map((value) => (value < 0 ? ~value : value)),
@@ -99,10 +161,10 @@ export class ExampleHash {
   readonly #hash = createHash('sha256');
 
   add(example: Example): void {
-    const [{ tokens, labels }, group] = [example, groupWords(example)];
+    const [{ tokens, labels }, extras] = [example, extraWords(example)];
     this.#hash.update(Int32Array.of(tokens.length)).update(tokens).update(labels);
     // No length is negative, so this cannot pass for a further example.
-    if (group) this.#hash.update(Int32Array.of(-group.length)).update(group);
+    if (extras) this.#hash.update(Int32Array.of(-extras.length)).update(extras);
   }
 
   digest(): string {

@@ -1,10 +1,11 @@
 export { type ChatMessage, type PromptOptions, renderPrompt } from '../text/chat/index.js';
 export { Batches, type BatchItem, type BatchOptions, cutMicrobatches, type PackedExamples, pack } from './batches.js';
-export { type Example, type Examples, MASKED } from './examples.js';
+export { type Example, type Examples, MASKED, type Prompt } from './examples.js';
 export { defaultMaxLength, type LoadExamplesOptions, loadExamples } from './load-examples.js';
 export type { Place } from './problems.js';
 export type { Remark, RemarkKind } from './remarks.js';
 export type { CountedRemark, DataReport } from './report.js';
+export { PAIR_FORMS, PROMPT_FORMS } from './rows/groups.js';
 export { loadCachedExamples } from './tokens/cache.js';
 export type { LoadedExamples } from './tokens/load.js';
 export { fingerprintOf } from './tokens/token-file.js';

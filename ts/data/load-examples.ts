@@ -24,6 +24,8 @@ export interface LoadExamplesOptions {
   readonly columns?: Readonly<Record<string, string>>;
   /** How a row becomes a group of sequences with numbers, as an objective's `rowForms` say. */
   readonly rowForms?: readonly RowForm[];
+  /** For prompts: the definitions of tools that each of them offers, beside a row's own. */
+  readonly tools?: readonly unknown[];
   /** Reads a prompt and a completion as a user's and an assistant's turn. */
   readonly asChat?: boolean;
   /** Jinja source to use in place of the model's template. */
@@ -52,6 +54,7 @@ const FLAGGED = [
   'asChat',
   'chatTemplateSource',
   'templateArgs',
+  'tools',
   'encoding',
   'trainOn',
   'skipBadRows',

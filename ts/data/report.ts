@@ -4,7 +4,11 @@ import { type Place, placeText } from './problems.js';
 import type { Remark, RemarkKind } from './remarks.js';
 
 /** What is worth telling about a row. */
-export type Finding = 'cut' | 'emptiedByCut' | 'neverHadTargets' | 'opensWithAssistant' | 'skipped';
+export type Finding = 'cut' | 'emptiedByCut' | 'neverHadTargets' | 'opensWithAssistant' | 'skipped' | Drop;
+
+/** Why a row that was read became no example. */
+export const DROPS = ['equalAnswers', 'equalByCut', 'longPrompt'] as const;
+type Drop = 'equalAnswers' | 'equalByCut' | 'longPrompt';
 
 export interface RowNote extends Place {
   readonly finding: Finding;
@@ -40,6 +44,8 @@ export interface DataReport {
   readonly withoutTargets: number;
   /** Rows that `skipBadRows` left out. */
   readonly skipped: number;
+  /** Pairs whose answers are equal, through cutting or from the start, and prompts over `maxLength`. They are left out. */
+  readonly dropped: number;
   /** @internal The first few rows of each finding. */
   readonly notes: readonly RowNote[];
   /** @internal What was done to rows, and what was left unread. Of each kind the first 50 are told apart. */
@@ -54,6 +60,7 @@ export interface DataReport {
 export interface Counts {
   rows: number;
   examples: number;
+  prompts: number;
   tokens: number;
   targets: number;
   cutTokens: number;
@@ -65,6 +72,7 @@ export interface Counts {
 export const noCounts = (): Counts => ({
   rows: 0,
   examples: 0,
+  prompts: 0,
   tokens: 0,
   targets: 0,
   cutTokens: 0,
@@ -89,11 +97,15 @@ export class Tally {
     neverHadTargets: 0,
     opensWithAssistant: 0,
     skipped: 0,
+    equalAnswers: 0,
+    equalByCut: 0,
+    longPrompt: 0,
   };
 
   add(counts: Counts): void {
     const total = this.#total;
-    for (const name of ['rows', 'examples', 'tokens', 'targets', 'cutTokens'] as const) total[name] += counts[name];
+    for (const name of ['rows', 'examples', 'prompts', 'tokens', 'targets', 'cutTokens'] as const)
+      total[name] += counts[name];
     total.longest = Math.max(total.longest, counts.longest);
     for (const note of counts.notes) if (this.#found[note.finding]++ < NOTES_PER_FINDING) total.notes.push(note);
     for (const hint of counts.hints) this.hint(hint);
@@ -124,19 +136,29 @@ export class Tally {
 
   /** Throws when there is nothing to learn from. */
   report(files: readonly string[], maxLength: number): DataReport {
-    const { longest, hints, ...total } = this.#total;
+    const { longest, prompts, hints, ...total } = this.#total;
     const { cut, emptiedByCut, neverHadTargets, skipped } = this.#found;
     const bad = this.#describe('skipped', 'were bad, and were skipped');
-    if (total.rows === 0) throw badInput(bad[0] ?? `there are no rows in ${files.join(', ')}`);
     const raise = `Raise ${option('maxLength')} to keep more; the longest row has ${longest} tokens`;
+    const drops = [
+      ...this.#describe('equalAnswers', 'have equal answers, and were dropped', 'Such a pair prefers nothing'),
+      ...this.#describe(
+        'equalByCut',
+        `have no answers that differ within ${maxLength} tokens, and were dropped`,
+        raise,
+      ),
+      ...this.#describe('longPrompt', `have a prompt of more than ${maxLength} tokens, and were dropped`, raise),
+    ];
+    if (total.rows === 0) throw badInput([...bad, ...drops].join('. ') || `there are no rows in ${files.join(', ')}`);
     const check = 'A row needs an assistant turn, or a token after its first whose label is not masked';
     const targetless = [
       ...this.#describe('emptiedByCut', `lost every target when cut to ${maxLength} tokens`, raise),
       ...this.#describe('neverHadTargets', 'had no target', check),
     ];
-    if (total.targets === 0) throw badInput(`the data has no target at all: ${targetless.join('. ')}`);
+    if (total.targets === 0 && prompts === 0) throw badInput(`the data has no target at all: ${targetless.join('. ')}`);
     const warnings = [
       ...bad,
+      ...drops,
       ...this.#describe('cut', `lost their end when cut to ${maxLength} tokens`, raise),
       ...targetless,
       ...this.#describe('opensWithAssistant', 'opened with the assistant', 'That turn is not a target'),
@@ -149,7 +171,21 @@ export class Tally {
     const times = new Map<string, number>();
     for (const file of files) times.set(file, (times.get(file) ?? 0) + 1);
     const examplesInFiles = files.map((file) => (this.#inFiles.get(file) ?? 0) / (times.get(file) ?? 1));
-    return { ...total, examplesInFiles, cut, withoutTargets, skipped, remarks, warnings, hints: [...hints] };
+    return {
+      ...total,
+      examplesInFiles,
+      cut,
+      withoutTargets,
+      skipped,
+      dropped: this.#dropped,
+      remarks,
+      warnings,
+      hints: [...hints],
+    };
+  }
+
+  get #dropped(): number {
+    return DROPS.reduce((sum, drop) => sum + this.#found[drop], 0);
   }
 
   /** One sentence about the rows of a finding, or none if there are none. */
@@ -157,8 +193,11 @@ export class Tally {
     const first = this.#total.notes.find((note) => note.finding === finding);
     if (!first) return [];
     const { rows, examples } = this.#total;
-    const isOfRows = rows === examples || finding === 'skipped' || finding === 'opensWithAssistant';
-    const all = isOfRows ? `${rows + (finding === 'skipped' ? this.#found.skipped : 0)} rows` : `${examples} examples`;
+    const isLeftOut = finding === 'skipped' || DROPS.some((drop) => drop === finding);
+    const isOfRows = rows === examples || isLeftOut || finding === 'opensWithAssistant';
+    const all = isOfRows
+      ? `${rows + (isLeftOut ? this.#found.skipped + this.#dropped : 0)} rows`
+      : `${examples} examples`;
     const ending = fix === undefined ? `: ${first.detail})` : `). ${fix}`;
     return [`${this.#found[finding]} of ${all} ${what} (first: ${placeText(first)}${ending}`];
   }

@@ -1,7 +1,6 @@
 // What an objective is. docs/objectives.md describes it.
 import type { Example } from '../data/examples.js';
-import { RowReader } from '../data/rows/forms.js';
-import type { RowForm } from '../data/rows/groups.js';
+import { isRowForm, type RowForm } from '../data/rows/groups.js';
 import type { Mesh } from '../distributed/mesh.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
 import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
@@ -92,21 +91,6 @@ export const isObjective = (value: unknown): value is Objective =>
 /** The figure that picks the best model, and the sign that makes lower better. */
 export function bestFigureOf({ best = { lowest: 'loss' } }: Pick<Objective, 'best'>): { name: string; sign: 1 | -1 } {
   return 'lowest' in best ? { name: best.lowest, sign: 1 } : { name: best.highest, sign: -1 };
-}
-
-function isReadable(columns: unknown): boolean {
-  if (!isRecord(columns) || !Object.values(columns).every((field) => typeof field === 'string')) return false;
-  try {
-    return Boolean(new RowReader({ columns: columns as Record<string, string> }));
-  } catch {
-    return false;
-  }
-}
-
-function isRowForm(form: RowForm): boolean {
-  checkOptions('a row form', form, ['sequences', 'numbers']);
-  const hasSequences = Array.isArray(form?.sequences) && form.sequences.length > 0 && form.sequences.every(isReadable);
-  return hasSequences && Object.values(form.numbers ?? {}).every((one) => one === 'required' || Number.isFinite(one));
 }
 
 function faultOf(objective: Objective): string | undefined {

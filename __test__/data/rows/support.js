@@ -21,7 +21,8 @@ export function reader(t) {
   return async (rows, options) => {
     const found = await load(t, rows, { using, chatTemplateSource, ...options });
     const short = (text) => text.replace(/<\|start\|>(\w+)\n/g, '$1:').replaceAll('<|end|>', '|');
-    return { ...found, texts: found.texts.map(short), kinds: found.report.remarks.map(({ kind }) => kind) };
+    const sequences = found.sequences.map((texts) => texts.map(short));
+    return { ...found, sequences, texts: found.texts.map(short), kinds: found.report.remarks.map(({ kind }) => kind) };
   };
 }
 

@@ -2,7 +2,7 @@
 import { boundariesOf } from '../../data/examples.js';
 import { type DataReport, type Example, type Examples, MASKED, type Remark } from '../../data/index.js';
 import { placeText } from '../../data/problems.js';
-import type { Finding } from '../../data/report.js';
+import { DROPS, type Finding } from '../../data/report.js';
 import { counted } from '../../reporters/figures.js';
 import type { Tokenizer } from '../../text/tokenizer.js';
 import { escaped, printable } from '../printable.js';
@@ -16,7 +16,7 @@ export interface Lengths {
   readonly histogram: readonly { readonly from: number; readonly to: number; readonly examples: number }[];
 }
 
-export interface Sample extends Pick<Example, 'boundaries' | 'numbers'> {
+export interface Sample extends Pick<Example, 'boundaries' | 'numbers' | 'prompt'> {
   /** From 1. */
   readonly example: number;
   /** Its file and line. */
@@ -30,6 +30,7 @@ export interface Sample extends Pick<Example, 'boundaries' | 'numbers'> {
 
 const MOST_BINS = 10;
 const BAR_WIDTH = 40;
+const MOST_OF_A_ROW = 300;
 
 export function lengthsOf(examples: Examples): Lengths {
   const sorted = new Uint32Array(examples.length).map((_, index) => examples.lengthOf(index)).sort();
@@ -103,8 +104,11 @@ function textLines({ tokens, labels, texts }: Sequence, style: Style): string[] 
 const sizeOf = ({ tokens, labels }: Sequence): string =>
   `${counted(tokens.length, 'token')}, ${counted(labels.filter((label) => label !== MASKED).length, 'target')}`;
 
-export function describeSample(sample: Sample, style: Style): string[] {
-  const { tokens, labels, texts, boundaries, numbers = {} } = sample;
+const shortened = (row: string): string => (row.length > MOST_OF_A_ROW ? `${row.slice(0, MOST_OF_A_ROW)}…` : row);
+
+/** `names` are those of a group's sequences, where its objective has some. */
+export function describeSample(sample: Sample, style: Style, names: readonly string[] = []): string[] {
+  const { tokens, labels, texts, boundaries, numbers = {}, prompt } = sample;
   const linesOf = (sequence: Sequence): string[] => (style.perToken ? tokenLines : textLines)(sequence, style);
   const ofGroup = (span: [number, number], at: number): string[] => {
     const sequence = {
@@ -112,12 +116,13 @@ export function describeSample(sample: Sample, style: Style): string[] {
       labels: labels.slice(...span),
       texts: texts?.slice(...span) ?? null,
     };
-    return [`  Sequence ${at + 1}: ${sizeOf(sequence)}`, ...linesOf(sequence)];
+    return [`  ${names[at] ?? `Sequence ${at + 1}`}: ${sizeOf(sequence)}`, ...linesOf(sequence)];
   };
   return [
     `Example ${sample.example}: ${sizeOf(sample)}${sample.place ? ` (${escaped(sample.place)})` : ''}`,
     ...sample.remarks.map(({ text }) => `  This row ${printable(text)}`),
     ...Object.entries(numbers).map(([name, value]) => `  ${printable(name)}: ${value}`),
+    ...(prompt ? [`  Row: ${escaped(shortened(prompt.row))}`, '  Prompt:'] : []),
     ...(boundaries ? spansOf(boundaries).flatMap(ofGroup) : linesOf(sample)),
   ];
 }
@@ -133,7 +138,7 @@ export function describeLengths({ min, median, p95, max, histogram }: Lengths): 
 }
 
 export function describeReport(report: DataReport): string[] {
-  const { rows, examples, tokens, targets, cut, cutTokens, withoutTargets, skipped, notes, remarks } = report;
+  const { rows, examples, tokens, targets, cut, cutTokens, withoutTargets, skipped, dropped, notes, remarks } = report;
   const [unit, source] = examples === rows ? ['row', ''] : ['example', ` from ${counted(rows, 'row')}`];
   const listed = (count: number, ...findings: Finding[]) => {
     const found = notes.filter(({ finding }) => findings.includes(finding));
@@ -147,6 +152,7 @@ export function describeReport(report: DataReport): string[] {
     ...listed(cut, 'cut'),
     `Without a target: ${counted(withoutTargets, unit)}`,
     ...listed(withoutTargets, 'emptiedByCut', 'neverHadTargets'),
+    ...(dropped > 0 ? [`Dropped: ${counted(dropped, 'row')}`, ...listed(dropped, ...DROPS)] : []),
     `Skipped as bad: ${counted(skipped, 'row')}`,
     ...listed(skipped, 'skipped'),
     ...(remarks.length > 0 ? ['Remarks:'] : []),

@@ -3,6 +3,7 @@ import { Command } from 'commander';
 import type { Examples } from '../../data/examples.js';
 import { fingerprintOf } from '../../data/index.js';
 import { spelledReport } from '../../data/report.js';
+import { takesPairs } from '../../data/rows/groups.js';
 import { withBase } from '../../jobs/setup/adapter-as-model.js';
 import { applyTokenSettings } from '../../jobs/setup/adapters.js';
 import { loadData, reportAdvice } from '../../jobs/setup/examples.js';
@@ -24,6 +25,7 @@ Examples:
   shardline data --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
   shardline data --model base --data 'parts/*.parquet' --examples 7,120 --tokens
   shardline data --model base --data qa.csv --columns prompt=question,completion=answer --as-chat
+  shardline data --model base --data pairs.jsonl --objective dpo
   shardline data --model base --data chats.jsonl --max-length 512 --show 0 --json`;
 
 function usesColour(): boolean {
@@ -76,8 +78,9 @@ export const dataCommand: Command = addFlags(new Command('data'), DATA_SCHEMA)
       return console.log(JSON.stringify({ ...report, ...fingerprintOf(examples), lengths, samples }));
     }
     const style = { colour: usesColour(), perToken: settings.tokens };
+    const names = takesPairs(loaded.rowForms) ? ['Chosen', 'Rejected'] : [];
     const parts = [
-      ...samples.map((sample) => describeSample(sample, style)),
+      ...samples.map((sample) => describeSample(sample, style, names)),
       describeLengths(lengths),
       describeReport(found),
     ];

@@ -4,8 +4,9 @@ import { setImmediate } from 'node:timers/promises';
 import { native, option, ShardlineError } from '../../native/index.js';
 import { badInput } from '../../support/bad-input.js';
 import type { Remark } from '../remarks.js';
+import { MEDIA } from '../rows/foreign-fields.js';
 import type { ColumnReader } from '../rows/forms.js';
-import { checkColumns, unreadColumns } from './columns.js';
+import { checkColumns, unreadColumns, usedColumns } from './columns.js';
 import { jsonRow, MAX_ROW_CHARACTERS, type RawRow } from './raw-row.js';
 
 /** Each with its first bytes in hexadecimal. */
@@ -47,11 +48,13 @@ export function openColumns(
   const given = refusing(file, format, () => native.tableColumns(file, isParquet));
   const names = reader.respell(given);
   checkColumns({ file, row: 1 }, names, reader, reader.accepts(names));
-  const used = names.map((name) => (reader.names.includes(name) ? name : null));
+  const used = usedColumns(given, names, reader);
   const withWayOut = (problem: string): string => {
     const name = names[given.findIndex((column) => problem.startsWith(`the column "${column}" holds bytes`))];
     const isOptional = name !== undefined && reader.accepts(names.filter((other) => other !== name));
-    return isOptional ? `${problem}, or leave the column unread with ${option('columns')} ${name}=-` : problem;
+    return isOptional && (!reader.keeps || MEDIA.has(name))
+      ? `${problem}, or leave the column unread with ${option('columns')} ${name}=-`
+      : problem;
   };
 
   async function* rows(): AsyncGenerator<RawRow[]> {

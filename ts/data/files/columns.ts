@@ -14,7 +14,19 @@ export function checkColumns(place: Place, names: readonly string[], reader: Col
   });
 }
 
+/** The name under which each column is handed over, or null. `names` are the `given` ones respelled. */
+export function usedColumns(
+  given: readonly string[],
+  names: readonly string[],
+  reader: ColumnReader,
+): (string | null)[] {
+  const { keeps } = reader;
+  if (keeps) return given.map((name) => (keeps(name) ? name : null));
+  return names.map((name) => (reader.names.includes(name) ? name : null));
+}
+
 export function unreadColumns(names: readonly string[], reader: ColumnReader): Remark[] {
+  if (reader.keeps) return [];
   const unread = [...new Set(names)].filter((name) => name.trim() !== '' && !reader.names.includes(name));
   const remarks = unread.map((name) => unreadField(name));
   return remarks.filter(({ mayMatter }, at) => mayMatter || at < MAX_REMARKS).slice(0, 2 * MAX_REMARKS);

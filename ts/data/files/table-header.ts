@@ -2,6 +2,7 @@
 import { type Options, parse } from 'csv-parse/sync';
 import { countLines } from '../../support/text.js';
 import type { ColumnReader } from '../rows/forms.js';
+import { usedColumns } from './columns.js';
 
 /** Quotes and counts of cells are checked row by row, where the line is known and the row can be skipped. */
 export const TABLE_OPTIONS: Options = {
@@ -24,6 +25,8 @@ export interface Header {
   readonly line: number;
   /** In the spelling of the fields that they match. */
   readonly names: readonly string[];
+  /** The name under which each column is handed over, or null. */
+  readonly used: readonly (string | null)[];
   /** How many of the names are fields that rows may have; 0 unless they make up a form. */
   readonly matches: number;
   /** How many lines with text stand above it. */
@@ -56,7 +59,15 @@ function candidates(start: string, delimiter: string, reader: ColumnReader): Hea
     // One known word under a line that is as wide is more likely a cell than a header.
     const matches = known === 1 && widest >= Math.max(2, filled) ? 0 : known;
     widest = Math.max(widest, filled);
-    return { delimiter, isSpaced: isSpaced(records.slice(at)), line, names, matches, titles: titles++ };
+    return {
+      delimiter,
+      isSpaced: isSpaced(records.slice(at)),
+      line,
+      names,
+      used: usedColumns(record, names, reader),
+      matches,
+      titles: titles++,
+    };
   });
 }
 

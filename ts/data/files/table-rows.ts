@@ -35,12 +35,7 @@ async function* recordsOf(chunks: AsyncIterable<string>, delimiter: string[]): A
   yield* feed();
 }
 
-function rowOf(
-  place: Place,
-  { record, raw }: TableRecord,
-  { names, delimiter, titles }: Header,
-  reader: ColumnReader,
-): RawRow {
+function rowOf(place: Place, { record, raw }: TableRecord, { names, used, delimiter, titles }: Header): RawRow {
   const refuse = (problem: string): RawRow => ({ place, size: 0, problem });
   if (titles > 0 && raw.trim() === '```')
     return refuse('the table stands in a Markdown fence. Remove both lines of ```');
@@ -65,7 +60,7 @@ function rowOf(
     lines.every((line) => line.split('\t').length === names.length)
   )
     return refuse(`a quoted cell spans ${lines.length} lines that each look like a row. If they are rows: ${QUOTING}`);
-  const cells = names.flatMap((name, at) => (reader.names.includes(name) ? [[name, record[at]]] : []));
+  const cells = used.flatMap((name, at) => (name === null ? [] : [[name, record[at]]]));
   return { place, size: raw.length, fields: Object.fromEntries(cells) };
 }
 
@@ -101,7 +96,7 @@ export async function* tableRows(
         const place = { file, line };
         line += countLines(found.raw);
         const isData = place.line > header.line && filledCells(found.record) > 0 && !isHeader(found.record);
-        return isData ? rowOf(place, found, header, reader) : [];
+        return isData ? rowOf(place, found, header) : [];
       });
     }
   } catch (error) {

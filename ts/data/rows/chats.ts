@@ -9,7 +9,7 @@ import { applyRowMarks, markedOut, TURN_MASKS } from './marks.js';
 import { asMessage, checkCount, readTurns } from './messages.js';
 import { textIn } from './parts.js';
 import type { Reading, RowField } from './reading.js';
-import type { Row } from './row.js';
+import type { ChatRow, Row } from './row.js';
 import { OTHER_TOOL_FIELDS, readTools } from './tools.js';
 import type { Turn } from './turns.js';
 
@@ -17,7 +17,7 @@ const SYSTEM = new Set(['system', 'system_prompt', 'system_message', 'system_ins
 /** OpenAI's Responses have `instructions` beside their `input`. */
 const RESPONSES_SYSTEM = new Set([...SYSTEM, 'instructions']);
 const TEMPLATE_ARGS = new Set(['chat_template_kwargs', 'chat_template_args', 'template_kwargs']);
-const CONTEXT = new Set(['input', 'context']);
+export const CONTEXT = new Set(['input', 'context']);
 
 /** Names that mean a request or its answer wherever they stand together. `input` is last, as it may be a passage. */
 export const REQUESTS = ['instruction', 'question', 'query', 'prompt', 'problem', 'user', 'input_text', 'input'];
@@ -33,7 +33,7 @@ export const CHAT_EXTRAS = [
 /** And those of a request with its answer. */
 export const PAIR_EXTRAS = ['input', 'history', ...CHAT_EXTRAS];
 
-const ONLY_IN_CHATS = new Set([
+export const ONLY_IN_CHATS = new Set([
   ...[...SYSTEM, ...CONTEXT, 'history', 'reasoning_content', 'tools', ...OTHER_TOOL_FIELDS],
   ...[...TEMPLATE_ARGS, ...TURN_MASKS],
 ]);
@@ -112,24 +112,27 @@ function readTemplateArgs(reading: Reading): Record<string, unknown> | undefined
   return variables;
 }
 
-type ChatRow = Extract<Row, { form: 'chat' }>;
-
 interface ChatOptions {
   readonly isShareGpt?: boolean;
   /** How many of the turns stand in the prompt. */
   readonly inPrompt?: number;
   /** The field that holds the turns, or the request. */
   readonly from: string;
+  /** The turns are a prompt, so fields about answers mean nothing, and a passage beside them may be for a reward. */
+  readonly isPrompt?: boolean;
 }
 
-function chat(given: Turn[], reading: Reading, { from, isShareGpt = false, inPrompt = 0 }: ChatOptions): ChatRow {
+export function chat(given: Turn[], reading: Reading, options: ChatOptions): ChatRow {
+  const { from, isShareGpt = false, inPrompt = 0, isPrompt = false } = options;
   if (given.length === 0) throw badInput('the chat has no messages. Remove the row');
   checkCount(given.length);
-  addReasoning(given.at(-1), reading);
-  applyRowMarks(given, reading);
+  if (!isPrompt) {
+    addReasoning(given.at(-1), reading);
+    applyRowMarks(given, reading);
+  }
   const turns = withSystem(given, reading, from === 'input' ? RESPONSES_SYSTEM : SYSTEM);
-  checkNoPassageIsLeft(turns, reading, from);
-  const context = markedOut(turns, reading);
+  if (!isPrompt) checkNoPassageIsLeft(turns, reading, from);
+  const context = isPrompt ? [] : markedOut(turns, reading);
   const promptEnd = reading.options.trainOn === 'all' ? 0 : inPrompt + turns.length - given.length;
   for (let at = 0; at < promptEnd; at++) {
     if (turns[at]?.role !== 'assistant' || turns[at]?.mark) continue;
@@ -202,34 +205,44 @@ function requestOf(request: RowField, reading: Reading): string {
   return parts.filter((part) => part !== '').join('\n\n');
 }
 
+/** A field as a list if it holds messages, which `mayBeJson` lets it do in a string. */
+export function listed(field: RowField, reading: Reading, mayBeJson = true): RowField {
+  if (roleIn(field.value)) return { ...field, value: [field.value] };
+  if (!mayBeJson || !isMessagesAsJson(field.value)) return field;
+  reading.remark('renamed', `has JSON in ${field.name}, read as messages`);
+  return { ...field, value: structured(field) };
+}
+
 /** The two sides of a pair, each as a list if it holds messages. */
 function sidesOf(reading: Reading, from: string, to: string): [RowField, RowField] {
   const sides = [reading.take(from), reading.take(to)];
   const isInStrings = from !== 'instruction' && isMessagesAsJson(sides[0]?.value);
-  return sides.map((side) => {
-    if (roleIn(side.value)) return { ...side, value: [side.value] };
-    if (!isInStrings || !isMessagesAsJson(side.value)) return side;
-    reading.remark('renamed', `has JSON in ${side.name}, read as messages`);
-    return { ...side, value: structured(side) };
-  }) as [RowField, RowField];
+  return sides.map((side) => listed(side, reading, isInStrings)) as [RowField, RowField];
+}
+
+const nextSource = (turns: readonly Turn[]): number => (turns.at(-1)?.sources.at(-1) ?? -1) + 1;
+
+/** The turns of a request, after those of the row's history. */
+export function requestTurns(reading: Reading, request: RowField): Turn[] {
+  const turns = earlierTurns(reading);
+  if (turns.length > 0 && request.field !== 'instruction') reading.remark('joined', 'has "history" before its request');
+  if (Array.isArray(request.value)) return turns.concat(readTurns(request, reading, nextSource(turns)));
+  return [...turns, { role: 'user', content: requestOf(request, reading), sources: [nextSource(turns)] }];
+}
+
+export function withAnswer(turns: readonly Turn[], answer: RowField, reading: Reading): Turn[] {
+  if (Array.isArray(answer.value)) return turns.concat(readTurns(answer, reading, nextSource(turns)));
+  return [...turns, { role: 'assistant', content: asText(answer), sources: [nextSource(turns)] }];
 }
 
 function readExchange(reading: Reading, request: RowField, answer: RowField): ChatRow {
-  const turns = earlierTurns(reading);
-  if (turns.length > 0 && request.field !== 'instruction') reading.remark('joined', 'has "history" before its request');
-  const next = () => (turns.at(-1)?.sources.at(-1) ?? -1) + 1;
-  const add = (side: RowField, role: string, text: () => string) => {
-    if (!Array.isArray(side.value)) turns.push({ role, content: text(), sources: [next()] });
-    else for (const turn of readTurns(side, reading, next())) turns.push(turn);
-  };
-  add(request, 'user', () => requestOf(request, reading));
+  const turns = requestTurns(reading, request);
   // Alpaca's trainers train on the answers in its history.
   const inPrompt = request.field === 'prompt' || Array.isArray(request.value) ? turns.length : 0;
-  add(answer, 'assistant', () => asText(answer));
-  return chat(turns, reading, { from: request.field, inPrompt });
+  return chat(withAnswer(turns, answer, reading), reading, { from: request.field, inPrompt });
 }
 
-function readJoined(reading: Reading, prompt: string, completion: string): Row {
+export function readJoined(reading: Reading, prompt: string, completion: string): Row {
   const text = prompt + completion;
   for (const { field, name, value } of reading.filled(ONLY_IN_CHATS)) {
     if (typeof value === 'string' && text.includes(value.trim())) continue;

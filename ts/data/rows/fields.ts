@@ -33,15 +33,20 @@ function checkDepth(json: string): void {
 }
 
 /** Python writes a missing number as NaN, which is not JSON, and which must not stop a row that does not use it. */
+const withNulls = (json: string): string =>
+  json.replace(/("[^"\\]*(?:\\.[^"\\]*)*"?)|NaN|-?Infinity/g, (_, string) => string ?? 'null');
+
 function parseAsPythonWrites(json: string): unknown {
   try {
     return parseWithSpelling(json);
   } catch {
-    return parseWithSpelling(
-      json.replace(/("[^"\\]*(?:\\.[^"\\]*)*"?)|NaN|-?Infinity/g, (_, string) => string ?? 'null'),
-    );
+    return parseWithSpelling(withNulls(json));
   }
 }
+
+/** What `parseJson` has taken, as one line that any reader of JSON takes. */
+export const asJsonLine = (json: string): string =>
+  (/NaN|Infinity/.test(json) ? withNulls(json) : json).replace(/[\r\n]\s*/g, '');
 
 export function parseJson(name: string, json: string, fix: string): unknown {
   if (hasManyBrackets(json)) checkDepth(json);

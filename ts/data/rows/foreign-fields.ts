@@ -17,7 +17,7 @@ const LINKED = ['image', 'audio', 'video'].flatMap((medium) =>
 );
 export const MEDIA: ReadonlySet<string> = new Set([...ATTACHED, ...LINKED, 'img', 'imgs', 'speech', 'wav']);
 
-const sided = (sides: string[]) =>
+export const sided = (sides: string[]) =>
   sides.flatMap((side) => [
     side,
     ...['response', 'messages', 'completion', 'output', 'answer'].flatMap((what) => [
@@ -107,7 +107,7 @@ export function checkPreferences(reading: Reading, row?: Row | SegmentedRow): vo
   const names = [chosen, rejected[0]].flatMap((side) => side?.name ?? []).join(' and ');
   const flags = chosen ? chosenAlone(chosen, reading) : row && reading.without(...rejected.map(({ field }) => field));
   const fix = flags ? `give ${flags}` : 'write them as "messages"';
-  const cause = `the row has ${names}, for preference training such as DPO, ${NOT_YET}`;
+  const cause = `the row has ${names}, for preference training with ${option('objective')} dpo or reward`;
   throw badInput(`${cause}. To train on the preferred answers alone, ${fix}`);
 }
 
@@ -133,7 +133,7 @@ function checkRatings(reading: Reading, isAnswered: boolean): void {
   }
 }
 
-function checkWeights(reading: Reading, isAnswered: boolean): void {
+export function checkWeights(reading: Reading, isAnswered: boolean): void {
   for (const { field, name, value } of reading.filled(WEIGHTS)) {
     // A document may have a weight in kilograms, and a row's loss may have been measured.
     if (field === 'weight' && !isAnswered) continue;
@@ -148,13 +148,17 @@ function checkWeights(reading: Reading, isAnswered: boolean): void {
   }
 }
 
-/** Refuses a row whose other fields say that it is not to be trained on as it is. */
-export function checkForeignFields(reading: Reading, row: Row | SegmentedRow): void {
-  const isAnswered = row.form === 'chat' || (row.form === 'text' && row.prompt !== undefined);
+export function checkMedia(reading: Reading, isAnswered: boolean): void {
   const medium = reading
     .filled(MEDIA)
     .find(({ field, value }) => value !== false && value !== 0 && (isAnswered || ATTACHED.includes(field)));
   if (medium) throw refuseMedia(medium, reading);
+}
+
+/** Refuses a row whose other fields say that it is not to be trained on as it is. */
+export function checkForeignFields(reading: Reading, row: Row | SegmentedRow): void {
+  const isAnswered = row.form === 'chat' || (row.form === 'text' && row.prompt !== undefined);
+  checkMedia(reading, isAnswered);
   checkPreferences(reading, row);
   checkRatings(reading, isAnswered);
   checkWeights(reading, isAnswered);

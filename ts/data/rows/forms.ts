@@ -22,7 +22,7 @@ export interface ReadRow {
   readonly unreadBy: Reading['unreadBy'];
 }
 
-interface Form {
+export interface Form {
   readonly required: readonly string[];
   readonly optional: readonly string[];
   /** Whether a value of a required field is of this form. Default: any is. */
@@ -30,11 +30,24 @@ interface Form {
   read(reading: Reading): Row | SegmentedRow;
 }
 
+/** The forms of one kind of row. */
+export interface Catalogue {
+  readonly standard: readonly Form[];
+  /** These are known by their own names alone, and only where a row has no standard form. */
+  readonly others: readonly Form[];
+  /** Those to suggest for the option `columns`. */
+  readonly mainFields: string;
+  /** Refuses a row whose other fields say that it is not to be taken as it is. */
+  checkForeign(reading: Reading, row: Row | SegmentedRow): void;
+  /** The remarks on the fields that were not read. */
+  unreadIn(reading: Reading, row: Row | SegmentedRow): Remark[];
+}
+
 /** A table leaves a list's cell empty in a row that does not have it. */
-const isFilled = (value: unknown): boolean => value !== '';
+export const isFilled = (value: unknown): boolean => value !== '';
 /** OpenAI's Responses have a setting named `text`. */
-const isNoSetting = (value: unknown): boolean => !(isRecord(value) && 'format' in value);
-const listsObjects = (value: unknown): boolean =>
+export const isNoSetting = (value: unknown): boolean => !(isRecord(value) && 'format' in value);
+export const listsObjects = (value: unknown): boolean =>
   Array.isArray(value) ? isRecord(value[0]) : typeof value === 'string' && /^\s*\[\s*\{/.test(value);
 
 const chatIn = (field: string, fits: Form['fits']): Form => ({
@@ -63,10 +76,11 @@ const STANDARD_FORMS: readonly Form[] = [
   { required: ['text'], optional: [], fits: isNoSetting, read: readText },
 ];
 
-/** These are known by their own names alone, and only where a row has no standard form. */
+export const OTHER_CHATS = ['contents', 'conversation', 'chat', 'dialog', 'dialogue'];
+
 const OTHER_FORMS: readonly Form[] = [
   { required: ['segments'], optional: [], fits: listsObjects, read: readSegments },
-  ...['contents', 'conversation', 'chat', 'dialog', 'dialogue'].map((field) => chatIn(field, listsObjects)),
+  ...OTHER_CHATS.map((field) => chatIn(field, listsObjects)),
   ...REQUESTS.flatMap((request) =>
     ANSWERS.map((answer) => ({
       required: [request, answer],
@@ -79,19 +93,17 @@ const OTHER_FORMS: readonly Form[] = [
 
 const fieldsOf = (form: Form) => [...form.required, ...form.optional];
 
-const MAIN_FIELDS = 'text, prompt, completion, messages, instruction, input, output, context, system, tools, input_ids';
-
 /** The forms that can use all of the mapped fields. */
-function formsFor(mapped: readonly string[]): Form[] {
-  const known = STANDARD_FORMS.flatMap(fieldsOf);
+function formsFor({ standard, others, mainFields }: Catalogue, mapped: readonly string[]): Form[] {
+  const known = standard.flatMap(fieldsOf);
   const unknown = mapped.find((field) => !known.includes(field));
   if (unknown !== undefined) {
-    const fix = `Write FIELD=YOUR_NAME, with a FIELD such as ${MAIN_FIELDS}`;
+    const fix = `Write FIELD=YOUR_NAME, with a FIELD such as ${mainFields}`;
     throw badInput(`${option('columns')} maps ${quoted(unknown)}, which is not a field that Shardline reads. ${fix}`);
   }
   const forms = [
-    ...STANDARD_FORMS.filter((form) => mapped.every((field) => fieldsOf(form).includes(field))),
-    ...OTHER_FORMS.filter((form) => mapped.every((field) => form.optional.includes(field))),
+    ...standard.filter((form) => mapped.every((field) => fieldsOf(form).includes(field))),
+    ...others.filter((form) => mapped.every((field) => form.optional.includes(field))),
   ];
   if (forms.length === 0)
     throw badInput(`${option('columns')} maps ${mapped.join(' and ')}, but no row form has them together`);
@@ -107,7 +119,7 @@ function textsOf(row: Row | SegmentedRow): unknown[] {
 const MOST_SEARCHED = 32;
 
 /** A field needs no hint if the row's text repeats it, if its tokens were made from it, or if it grades a document. */
-function unreadIn(reading: Reading, row: Row | SegmentedRow): Remark[] {
+export function unreadIn(reading: Reading, row: Row | SegmentedRow): Remark[] {
   return reading.unread().map(({ remark, value }, at) => {
     const { field = '' } = remark;
     if (row.form === 'chat' && remark.mayMatter && Array.isArray(value))
@@ -120,6 +132,14 @@ function unreadIn(reading: Reading, row: Row | SegmentedRow): Remark[] {
     return isCopy || isSource || isOfDocument ? { kind: remark.kind, text: remark.text } : remark;
   });
 }
+
+const SUPERVISED: Catalogue = {
+  standard: STANDARD_FORMS,
+  others: OTHER_FORMS,
+  mainFields: 'text, prompt, completion, messages, instruction, input, output, context, system, tools, input_ids',
+  checkForeign: checkForeignFields,
+  unreadIn,
+};
 
 const MOST_PLANS = 64;
 
@@ -139,11 +159,15 @@ export function fieldsFound(row: Record<string, unknown>, ofFile: readonly Remar
 }
 
 /** What the readers of files ask about a table's columns. */
-export type ColumnReader = Pick<RowReader, 'names' | 'respell' | 'accepts' | 'checkDistinct' | 'unknownForm'>;
+export type ColumnReader = Pick<RowReader, 'names' | 'respell' | 'accepts' | 'checkDistinct' | 'unknownForm'> & {
+  /** Set where rows are kept whole: whether a column that no form reads is handed over too, under its own name. */
+  readonly keeps?: (name: string) => boolean;
+};
 
 /** Knows the fields that rows may have, under the names that they have in the files. */
 export class RowReader {
   readonly #options: RowOptions;
+  readonly #catalogue: Catalogue;
   readonly #forms: readonly Form[];
   /** The name in the files of each field that is read. */
   readonly #nameOf = new Map<string, string>();
@@ -156,13 +180,14 @@ export class RowReader {
   /** Every name that is read. */
   readonly names: readonly string[];
 
-  constructor(options: RowOptions) {
+  constructor(options: RowOptions, catalogue = SUPERVISED) {
     const columns = Object.entries(options.columns ?? {});
     const mapped = new Map(columns.filter(([, name]) => name !== UNREAD));
     this.#options = options;
+    this.#catalogue = catalogue;
     this.#mapped = [...mapped.keys()];
     this.#ignored = new Set(columns.flatMap(([field, name]) => (name === UNREAD ? plainName(field) : [])));
-    this.#forms = formsFor(this.#mapped);
+    this.#forms = formsFor(catalogue, this.#mapped);
     // A column that is mapped no longer has the meaning of its own name.
     const taken = [...mapped.values()].map(plainName);
     for (const field of [...this.#forms.flatMap(fieldsOf), ...FOREIGN_FIELDS, ...TURN_MASKS]) {
@@ -182,14 +207,14 @@ export class RowReader {
       required.every((field) => reading.peek(field) !== undefined && (fits?.(reading.peek(field)) ?? true)),
     );
     if (!form) {
-      if (this.#mapped.length === 0) checkPreferences(reading);
+      if (this.#explainsPairs) checkPreferences(reading);
       throw this.#unknownForm(given, ofFile);
     }
     const row = form.read(reading);
-    if (plan.hasForeign) checkForeignFields(reading, row);
+    if (plan.hasForeign) this.#catalogue.checkForeign(reading, row);
     return {
       row,
-      remarks: [...reading.remarks, ...unreadIn(reading, row)],
+      remarks: [...reading.remarks, ...this.#catalogue.unreadIn(reading, row)],
       unreadBy: (reads) => reading.unreadBy(reads),
     };
   }
@@ -205,7 +230,7 @@ export class RowReader {
 
   /** Whether rows with these names can have a form, or else are refused for a cause that their values tell. */
   accepts(names: readonly string[]): boolean {
-    return this.#formsWith(names).length > 0 || (this.#mapped.length === 0 && holdPreferences(names));
+    return this.#formsWith(names).length > 0 || (this.#explainsPairs && holdPreferences(names));
   }
 
   /** Throws if a field could be either of two. */
@@ -218,13 +243,24 @@ export class RowReader {
     return this.#unknownForm(row, []);
   }
 
-  #unknownForm(row: Record<string, unknown>, ofFile: readonly Remark[]): Error {
-    const needed = this.#forms
-      .filter((form) => STANDARD_FORMS.includes(form))
+  /** The fields of which a row needs some, for messages. */
+  get needs(): string {
+    return this.#forms
+      .filter((form) => this.#catalogue.standard.includes(form))
       .map((form) => this.#wanted(form).map((field) => quoted(this.#nameOf.get(field) ?? field)))
-      .map((fields) => fields.join(' and '));
-    const fix = `Say what your fields are with ${option('columns')} FIELD=YOUR_NAME, with a FIELD such as ${MAIN_FIELDS}`;
-    return badInput(`the row has ${fieldsFound(row, ofFile)}, but needs ${needed.join(', or ')}. ${fix}`);
+      .map((fields) => fields.join(' and '))
+      .join(', or ');
+  }
+
+  get #explainsPairs(): boolean {
+    return this.#catalogue === SUPERVISED && this.#mapped.length === 0;
+  }
+
+  #unknownForm(row: Record<string, unknown>, ofFile: readonly Remark[]): Error {
+    const fix = `Say what your fields are with ${option('columns')} FIELD=YOUR_NAME, with a FIELD such as ${this.#catalogue.mainFields}`;
+    const isPrompt = this.#explainsPairs && row.prompt !== undefined;
+    const other = isPrompt ? `. A prompt without an answer is for ${option('objective')} grpo` : '';
+    return badInput(`the row has ${fieldsFound(row, ofFile)}, but needs ${this.needs}. ${fix}${other}`);
   }
 
   /** A mapped name is required even for an optional field, or a typing mistake would drop that field silently. */

@@ -1,14 +1,18 @@
 // Rows that hold several sequences, or numbers, as an objective's row forms name them.
 
-import { option } from '../../native/index.js';
+import { checkOptions, option } from '../../native/index.js';
 import { badInput, isBadInput, quoted } from '../../support/bad-input.js';
 import { isRecord } from '../../support/files.js';
-import type { Remark } from '../remarks.js';
+import { plainName, type Remark } from '../remarks.js';
 import { numberIn } from './fields.js';
+import { holdPreferences, MEDIA } from './foreign-fields.js';
 import { type ColumnReader, fieldsFound, type ReadRow, type RowOptions, RowReader } from './forms.js';
+import { type Pair, pairOf, SIDES } from './pairs.js';
+import { PROMPTS } from './prompts.js';
+import { UNREAD } from './reading.js';
 
-/** How a row becomes an example. */
-export interface RowForm {
+/** A row form that names its fields. */
+export interface FieldsForm {
   /**
    * For each sequence, the row's fields that stand for standard ones, as in the option `columns`:
    * `{ prompt: 'prompt', completion: 'chosen' }`. With `{}`, the sequence is any row that supervised tuning takes.
@@ -18,9 +22,55 @@ export interface RowForm {
   readonly numbers?: Readonly<Record<string, number | 'required'>>;
 }
 
+/** A kind of row that Shardline reads in all its usual forms. */
+export interface BuiltInForm {
+  /** A pair is two sequences, the chosen and then the rejected. A prompt is one sequence without targets. */
+  readonly builtIn: 'pair' | 'prompt';
+  /** The fields that hold numbers, each with the value for a row that lacks it. */
+  readonly numbers?: Readonly<Record<string, number | 'required'>>;
+}
+
+/** How a row becomes an example. */
+export type RowForm = FieldsForm | BuiltInForm;
+
+/** The `rowForms` of preference pairs: the chosen sequence, the rejected one, and the number `margin`. */
+export const PAIR_FORMS: readonly RowForm[] = [{ builtIn: 'pair', numbers: { margin: 0 } }];
+/** The `rowForms` of prompts to sample from. Such an example has a `prompt`, and no targets. */
+export const PROMPT_FORMS: readonly RowForm[] = [{ builtIn: 'prompt' }];
+
+const CATALOGUES = { pair: SIDES, prompt: [PROMPTS] };
+
+const builtInOf = (form: RowForm) => ('builtIn' in form ? form.builtIn : undefined);
+export const takesPrompts = (forms: readonly RowForm[] = []): boolean => forms.map(builtInOf).includes('prompt');
+export const takesPairs = (forms?: readonly RowForm[]): boolean =>
+  forms?.every((form) => builtInOf(form) === 'pair') ?? false;
+
+function isReadable(columns: unknown): boolean {
+  if (!isRecord(columns) || !Object.values(columns).every((field) => typeof field === 'string')) return false;
+  try {
+    return Boolean(new RowReader({ columns: columns as Record<string, string> }));
+  } catch {
+    return false;
+  }
+}
+
+/** Checks a form that a user has written. */
+export function isRowForm(form: RowForm): boolean {
+  if (typeof form !== 'object' || form === null) return false;
+  if ('builtIn' in form) checkOptions('a row form', form, ['builtIn', 'numbers']);
+  else checkOptions('a row form', form, ['sequences', 'numbers']);
+  const hasSequences =
+    'builtIn' in form
+      ? Object.hasOwn(CATALOGUES, form.builtIn)
+      : Array.isArray(form.sequences) && form.sequences.length > 0 && form.sequences.every(isReadable);
+  return hasSequences && Object.values(form.numbers ?? {}).every((one) => one === 'required' || Number.isFinite(one));
+}
+
 export interface ReadGroup {
   readonly sequences: readonly ReadRow[];
   readonly numbers?: Readonly<Record<string, number>>;
+  readonly pair?: Omit<Pair, 'sequences'>;
+  readonly isPrompt?: boolean;
 }
 
 type Fields = Record<string, unknown>;
@@ -38,16 +88,24 @@ function asNumber(name: string, value: unknown, fallback: number | 'required'): 
 class FormReader {
   readonly sequences: readonly { readonly reader: RowReader; readonly names: readonly string[] }[];
   readonly numbers: readonly { field: string; name: string; fallback: number | 'required' }[];
+  readonly builtIn: BuiltInForm['builtIn'] | undefined;
 
-  constructor({ sequences, numbers = {} }: RowForm, options: RowOptions) {
-    const { columns = {} } = options;
+  constructor(form: RowForm, options: RowOptions) {
+    const [{ columns = {} }, { numbers = {} }] = [options, form];
+    const sequences = 'sequences' in form ? form.sequences : [];
+    this.builtIn = builtInOf(form);
+    if (this.builtIn === 'pair' && options.trainOn === 'all')
+      throw badInput(`${option('trainOn')} is all, but only the answers of a pair are targets. Leave it out`);
     const nameOf = (field: string): string => columns[field] ?? field;
     const own = [...sequences.flatMap((fields) => Object.entries(fields).flat()), ...Object.keys(numbers)];
     const shared = pick(columns, (field) => !own.includes(field));
-    this.sequences = sequences.map((fields) => {
+    const named = sequences.map((fields) => {
       const mapped = Object.fromEntries(Object.entries(fields).map(([standard, field]) => [standard, nameOf(field)]));
       return { reader: new RowReader({ ...options, columns: { ...shared, ...mapped } }), names: Object.values(mapped) };
     });
+    const readers =
+      this.builtIn && CATALOGUES[this.builtIn].map((one) => new RowReader({ ...options, columns: shared }, one));
+    this.sequences = readers?.map((reader) => ({ reader, names: [] })) ?? named;
     this.numbers = Object.entries(numbers).map(([field, fallback]) => ({ field, name: nameOf(field), fallback }));
   }
 
@@ -57,7 +115,10 @@ class FormReader {
 
   /** What a row needs, for messages. */
   get needs(): string {
-    const parts = this.sequences.flatMap(({ names }) => (names.length > 0 ? names.map(quoted) : 'a text or a chat'));
+    const parts = this.sequences.flatMap(({ reader, names }) => {
+      if (this.builtIn) return reader.needs;
+      return names.length > 0 ? names.map(quoted) : 'a text or a chat';
+    });
     return [...new Set([...parts, ...this.#requiredNumbers.map(quoted)])].join(' and ');
   }
 
@@ -74,15 +135,29 @@ class FormReader {
       const own = pick(at === 0 ? row : parseAgain(), (key) => names.includes(key) || !taken.includes(key));
       return reader.read(own, ofFile);
     });
-    return { sequences, ...(numbers.length > 0 && { numbers: Object.fromEntries(numbers) }) };
+    const group = { sequences, ...(numbers.length > 0 && { numbers: Object.fromEntries(numbers) }) };
+    if (this.builtIn !== 'pair') return { ...group, isPrompt: this.builtIn === 'prompt' };
+    const { sequences: sides, ...pair } = pairOf(sequences as [ReadRow, ReadRow]);
+    return { ...group, sequences: sides, pair };
   }
+}
+
+/** Names the objective that takes a row with these fields, if one does. */
+function objectiveFor(names: readonly string[]): string | undefined {
+  const plain = names.map(plainName);
+  if (holdPreferences(plain)) return `A pair of answers is for ${option('objective')} dpo or reward`;
+  if (new RowReader({}).accepts(plain)) return `A row with one answer is for ${option('objective')} sft`;
+  const isPrompt = new RowReader({}, PROMPTS).accepts(plain);
+  return isPrompt ? `A prompt without an answer is for ${option('objective')} grpo` : undefined;
 }
 
 /** Reads each row by the first of some forms whose fields it has. */
 export class GroupReader implements ColumnReader {
   readonly names: readonly string[];
+  readonly keeps: ColumnReader['keeps'];
   readonly #forms: FormReader[] = [];
   readonly #readers: readonly RowReader[];
+  readonly #hasColumns: boolean;
 
   constructor(forms: readonly RowForm[], options: RowOptions) {
     // A mapped column rules out the forms that have no use for it.
@@ -96,9 +171,13 @@ export class GroupReader implements ColumnReader {
       }
     }
     if (this.#forms.length === 0) throw refusal;
+    this.#hasColumns = Object.values(options.columns ?? {}).some((name) => name !== UNREAD);
     this.#readers = this.#forms.flatMap(({ sequences }) => sequences.map(({ reader }) => reader));
     const numbers = this.#forms.flatMap((form) => form.numbers.map(({ name }) => name));
     this.names = [...new Set([...this.#readers.flatMap(({ names }) => names), ...numbers])];
+    // A reward may read any field. Only pictures and sound, whose bytes no row can hold, can be left in the file.
+    const isLeft = (name: string) => MEDIA.has(name) && options.columns?.[name] === UNREAD;
+    this.keeps = takesPrompts(forms) ? (name) => name.trim() !== '' && !isLeft(name) : undefined;
   }
 
   /** `parse` gives the row anew each time. */
@@ -131,6 +210,8 @@ export class GroupReader implements ColumnReader {
   unknownForm(row: Fields): Error {
     const needs = this.#forms.map((form) => form.needs).join(', or ');
     const fix = `Say what your fields are with ${option('columns')} FIELD=YOUR_NAME`;
-    return badInput(`the row has ${fieldsFound(row)}, but the objective needs ${needs}. ${fix}`);
+    const other = this.#forms.every(({ builtIn }) => builtIn) && !this.#hasColumns && objectiveFor(Object.keys(row));
+    const cause = `the row has ${fieldsFound(row)}, but the objective needs ${needs}`;
+    return badInput([cause, fix, other].filter(Boolean).join('. '));
   }
 }

@@ -41,10 +41,10 @@ const PARTS_OF_ANSWERS = ['tool_plan', 'function_calls'];
 const NONE: readonly RowField[] = [];
 
 export class Reading {
-  readonly remarks = new Set<Remark>();
+  remarks = new Set<Remark>();
   /** The remarks to make about those fields that the chat template does not read either. */
-  readonly #forTemplate = new Set<Remark>();
-  readonly #used: string[] = [];
+  #forTemplate = new Set<Remark>();
+  #used: string[] = [];
 
   /** `skipped` tells of the columns that the file has, and did not hand over. */
   constructor(
@@ -74,6 +74,21 @@ export class Reading {
     for (const field of this.layout.fields)
       if (fields.has(field) && !isEmpty(this.peek(field))) found = [...found, this.#fieldOf(field)];
     return found;
+  }
+
+  /** Whether the option `columns` says where this field is. */
+  isMapped(field: string): boolean {
+    return (this.options.columns?.[field] ?? UNREAD) !== UNREAD;
+  }
+
+  /** The same reading for a row with further standard fields, which the row itself has inside another. */
+  including(fields: Readonly<Record<string, unknown>>): Reading {
+    const names = Object.keys(fields);
+    const keyOf = new Map([...this.layout.keyOf, ...names.map((name) => [name, name] as const)]);
+    const layout = { ...this.layout, keyOf, fields: [...keyOf.keys()] };
+    const wider = new Reading({ ...this.row, ...fields }, layout, this.options, this.ignores, this.skipped);
+    [wider.remarks, wider.#forTemplate, wider.#used] = [this.remarks, this.#forTemplate, this.#used];
+    return wider;
   }
 
   remark(kind: RemarkKind, text: string): void {

@@ -20,7 +20,7 @@ export const TOKEN_EXTRAS = ['labels', 'attention_mask', ...TARGET_MASKS];
 /** Names that may say which tokens are targets, but not in one way. */
 const MAY_MASK = /mask|^(labels?|target)_ids$|^(prompt|context|source|prefix)_len(gth)?$|^answer_start/i;
 
-function asIds(field: Field): number[] {
+export function asIds(field: Field): number[] {
   const ids = asList(field, 'token ids');
   const bad = ids.findIndex((id) => !Number.isSafeInteger(id));
   if (bad >= 0) throw badInput(`${field.name}[${bad}] is ${quoted(ids[bad])}, but must be a whole number`);
@@ -45,7 +45,7 @@ function checkNothingElseMasks(reading: Reading): void {
   }
 }
 
-export function readTokens(reading: Reading): Row {
+export function readTokens(reading: Reading): Extract<Row, { form: 'tokens' }> {
   const given = (field: string) => (reading.peek(field) ?? '') !== '';
   const tokens = asIds(reading.take('input_ids'));
   let labels = given('labels') ? asIds(reading.take('labels')) : tokens;

@@ -128,3 +128,15 @@ export function readTools(reading: Reading, isShareGpt: boolean): unknown[] | un
   }
   return tools;
 }
+
+/** The name in a tool's definition, with or without a `function` around it. */
+function nameOf(tool: unknown): unknown {
+  const inner = isRecord(tool) && isRecord(tool.function) ? tool.function : tool;
+  return isRecord(inner) ? inner.name : undefined;
+}
+
+/** A row's tools and a run's. Of two with one name the run's stays, since that is the one to be called. */
+export function withTools(own: readonly unknown[], ofRun: readonly unknown[]): unknown[] {
+  const names = ofRun.map(nameOf);
+  return [...own.filter((tool) => !names.includes(nameOf(tool))), ...ofRun];
+}

@@ -9,7 +9,7 @@ import type { RawRow } from '../files/raw-row.js';
 import { atPlace, badRow, checkWhole, type Place } from '../problems.js';
 import type { Remark } from '../remarks.js';
 import { type Counts, type Finding, noCounts } from '../report.js';
-import { parseJson } from '../rows/fields.js';
+import { asJsonLine, parseJson } from '../rows/fields.js';
 import { type ReadRow, type Row, type RowOptions, RowReader } from '../rows/forms.js';
 import { GroupReader, type ReadGroup, type RowForm } from '../rows/groups.js';
 import type { SegmentedRow } from '../rows/row.js';
@@ -21,6 +21,7 @@ import {
   RowEncoder,
   type TrainOn,
 } from './encoder.js';
+import { alignTargets, reasonToDrop } from './pair-drafts.js';
 
 /** With the files and the tokenizer, these decide the examples. */
 export interface EncodeOptions extends Omit<RowOptions, 'trainOn'>, EncoderOptions {
@@ -39,6 +40,7 @@ interface EncodedRow {
   /** For each of its examples, those of the sequences. */
   readonly lengths: readonly (readonly number[])[];
   readonly numbers: Example['numbers'];
+  readonly prompt: Example['prompt'];
   readonly remarks: readonly Remark[];
 }
 
@@ -56,13 +58,23 @@ interface Outcome<T> {
   /** Each example's sequences. None if the row is refused. */
   readonly examples: readonly (readonly T[])[];
   readonly numbers?: Example['numbers'];
+  readonly prompt?: Example['prompt'];
+  readonly pair?: ReadGroup['pair'];
   readonly remarks: readonly Remark[];
   readonly refusal?: string;
 }
 
+const wholeLength = ({ tokens, rest }: Draft): number => tokens.length + (rest?.tokens ?? 0);
+
 const refused = (place: Place, refusal: string): Outcome<never> => ({ place, examples: [], remarks: [], refusal });
 
 const SPLIT_IN_GROUP = `the chat template makes a sequence of each trained turn of this chat, but the objective needs it as one. Give ${option('trainOn')} last`;
+
+const WHY_DROPPED: Partial<Record<Finding, string>> = {
+  equalAnswers: 'equal sides of ',
+  equalByCut: 'the answers differ only beyond the limit; ',
+  longPrompt: 'a prompt of ',
+};
 
 const TRAIN_ON: readonly TrainOn[] = ['assistant', 'last', 'all'];
 const USUAL_ROLES = ['system', 'developer', 'user', 'assistant', 'tool', 'ipython'];
@@ -75,6 +87,9 @@ function orReason<T>(body: () => T): T | string {
     throw error;
   }
 }
+
+const jsonOf = (raw: RawRow): string =>
+  'json' in raw ? asJsonLine(raw.json) : JSON.stringify('fields' in raw ? raw.fields : {});
 
 /** A row counts once for a remark, however many of its turns it is about. */
 function distinct(remarks: readonly Remark[]): readonly Remark[] {
@@ -114,7 +129,9 @@ export class ChunkEncoder {
     const drafts = this.#encoder.encode(outcomes.flatMap(({ examples }) => examples.flat()));
     let next = 0;
     const checked = outcomes.map((outcome) => {
-      const examples = outcome.examples.map((sequences) => sequences.map(() => drafts[next++] as Draft));
+      const examples = outcome.examples
+        .map((sequences) => sequences.map(() => drafts[next++] as Draft))
+        .map((sequences) => (outcome.pair?.sharesPrompt ? alignTargets(sequences) : sequences));
       const refusal = examples
         .flat()
         .map((draft) => this.#faultInIds(draft))
@@ -149,7 +166,7 @@ export class ChunkEncoder {
     if (typeof read === 'string') return refused(place, read);
     const parts: PreparedRow[] = [];
     for (const sequence of read.sequences) {
-      const part = this.#prepareSequence(place, sequence, counts);
+      const part = this.#prepareSequence(place, sequence, counts, read.isPrompt);
       if (typeof part === 'string') return refused(place, part);
       if (read.sequences.length > 1 && part.examples.length !== 1) return refused(place, SPLIT_IN_GROUP);
       parts.push(part);
@@ -157,22 +174,26 @@ export class ChunkEncoder {
     const sequences = parts.flatMap(({ examples }) => examples);
     // A chat that stands alone may have become an example for each trained turn.
     const examples = parts.length > 1 ? [sequences] : sequences.map((sequence) => [sequence]);
-    return { place, examples, numbers: read.numbers, remarks: distinct(parts.flatMap(({ remarks }) => remarks)) };
+    const remarks = distinct(parts.flatMap((part) => part.remarks));
+    const prompt = read.isPrompt ? { row: jsonOf(raw), ...parts[0]?.prompt } : undefined;
+    return { place, examples, numbers: read.numbers, pair: read.pair, prompt, remarks };
   }
 
   /** Or the reason to refuse its row. */
-  #prepareSequence(place: Place, read: ReadRow, counts: Counts): PreparedRow | string {
-    const row = atPlace(place, () => {
-      if (read.row.form === 'segments') return this.#tokensOf(read.row);
-      this.#encoder.loadFor(read.row);
-      return read.row;
-    });
+  #prepareSequence(place: Place, read: ReadRow, counts: Counts, isPrompt = false): PreparedRow | string {
+    const encoder = this.#encoder;
+    const given = atPlace(place, () => (read.row.form === 'segments' ? this.#tokensOf(read.row) : read.row));
+    const row = isPrompt ? orReason(() => encoder.withTools(given)) : given;
+    if (typeof row === 'string') return row;
+    atPlace(place, () => encoder.loadFor(row));
     const unread = orReason(() => read.unreadBy((field) => this.#templateNames(field)));
     if (typeof unread === 'string') return unread;
-    const prepared = atPlace(place, () => orReason(() => this.#encoder.prepare(row)));
+    const prepared = atPlace(place, () =>
+      orReason(() => (isPrompt ? encoder.preparePrompt(row) : encoder.prepare(row))),
+    );
     if (typeof prepared === 'string') return prepared;
-    this.#notice(place, row, counts);
-    return { examples: prepared.examples, remarks: [...prepared.remarks, ...read.remarks, ...unread] };
+    this.#notice(place, row, counts, isPrompt);
+    return { ...prepared, remarks: [...prepared.remarks, ...read.remarks, ...unread] };
   }
 
   #tokensOf({ segments }: SegmentedRow): Row {
@@ -192,8 +213,8 @@ export class ChunkEncoder {
   }
 
   /** Notes what is legal but may not be what the user meant. */
-  #notice(place: Place, row: Row, { notes, hints }: Counts): void {
-    if (row.form === 'chat' && row.messages[0]?.role === 'assistant' && this.#options.trainOn !== 'all') {
+  #notice(place: Place, row: Row, { notes, hints }: Counts, isPrompt: boolean): void {
+    if (row.form === 'chat' && row.messages[0]?.role === 'assistant' && this.#options.trainOn !== 'all' && !isPrompt) {
       notes.push({ ...place, finding: 'opensWithAssistant', detail: `${row.messages.length} messages` });
     }
     const stranger = row.form === 'chat' && row.messages.find(({ role }) => !USUAL_ROLES.includes(role));
@@ -205,9 +226,8 @@ export class ChunkEncoder {
     const { chatTemplate, eosId } = this.tokenizer;
     if (eosId === undefined) hints.add('The tokenizer names no EOS token, so the model will not learn where to stop');
     if (row.prompt !== undefined && (this.#options.chatTemplateSource ?? chatTemplate)) {
-      hints.add(
-        `This model has a chat template, but prompts and completions are joined as text. Add ${option('asChat')} to use it`,
-      );
+      const use = isPrompt ? 'prompts are given as plain text' : 'prompts and completions are joined as text';
+      hints.add(`This model has a chat template, but ${use}. Add ${option('asChat')} to use it`);
     }
   }
 
@@ -230,32 +250,42 @@ export class ChunkEncoder {
     for (const { examples } of outcomes)
       for (const { tokens } of examples.flat()) size += Math.min(maxLength, tokens.length);
     const chunk = { tokens: new Int32Array(size), labels: new Int32Array(size), rows: [] as EncodedRow[], counts };
-    for (const { place, examples, numbers, remarks, refusal } of outcomes) {
-      if (refusal === undefined)
-        chunk.rows.push({
-          place,
-          remarks,
-          numbers,
-          lengths: examples.map((drafts) => this.#append(chunk, place, drafts)),
-        });
-      else if (skipBadRows) counts.notes.push({ ...place, finding: 'skipped', detail: refusal });
-      else throw badRow(place, refusal);
+    for (const outcome of outcomes) {
+      const { place, examples, numbers, prompt, remarks, refusal } = outcome;
+      if (refusal !== undefined && !skipBadRows) throw badRow(place, refusal);
+      const finding = refusal === undefined ? this.#reasonToDrop(outcome) : 'skipped';
+      if (finding) {
+        const longest = Math.max(0, ...examples.flat().map(wholeLength));
+        counts.longest = Math.max(counts.longest, longest);
+        counts.notes.push({ ...place, finding, detail: refusal ?? `${WHY_DROPPED[finding] ?? ''}${longest} tokens` });
+        continue;
+      }
+      const lengths = examples.map((drafts) => this.#append(chunk, outcome, drafts));
+      chunk.rows.push({ place, remarks, numbers, prompt, lengths });
     }
     counts.rows = chunk.rows.length;
     return chunk;
   }
 
+  /** A prompt is never cut, since the model would go on from the middle of it. */
+  #reasonToDrop({ examples: [drafts = []], pair, prompt }: Outcome<Draft>): Finding | undefined {
+    const { maxLength } = this.#options;
+    if (pair) return reasonToDrop(drafts, maxLength);
+    return prompt && drafts.some((draft) => wholeLength(draft) > maxLength) ? 'longPrompt' : undefined;
+  }
+
   /** Cuts and counts an example, and gives its sequences' lengths. */
-  #append(chunk: EncodedChunk, place: Place, drafts: readonly Draft[]): number[] {
+  #append(chunk: EncodedChunk, { place, prompt }: Outcome<Draft>, drafts: readonly Draft[]): number[] {
     const notes = new Map<Finding, string>();
     const lengths = drafts.map((draft) => this.#appendSequence(chunk, draft, notes));
     chunk.counts.examples++;
-    for (const [finding, detail] of notes) chunk.counts.notes.push({ ...place, finding, detail });
+    if (prompt) chunk.counts.prompts++;
+    else for (const [finding, detail] of notes) chunk.counts.notes.push({ ...place, finding, detail });
     return lengths;
   }
 
   #appendSequence({ tokens, labels, counts }: EncodedChunk, draft: Draft, notes: Map<Finding, string>): number {
-    const [start, whole] = [counts.tokens, draft.tokens.length + (draft.rest?.tokens ?? 0)];
+    const [start, whole] = [counts.tokens, wholeLength(draft)];
     const length = Math.min(this.#options.maxLength, whole);
     tokens.set(whole > length ? draft.tokens.slice(0, length) : draft.tokens, start);
     labels.set(whole > length ? draft.labels.slice(0, length) : draft.labels, start);

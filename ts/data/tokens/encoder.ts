@@ -1,11 +1,13 @@
 // From rows to tokens and labels.
 
-import { quoted } from '../../support/bad-input.js';
+import { option } from '../../native/index.js';
+import { badInput, quoted } from '../../support/bad-input.js';
 import { type ChatExample, Chats } from '../../text/chat/index.js';
 import { type Encoding, ESCAPE, type Tokenizer } from '../../text/tokenizer.js';
-import { MASKED } from '../examples.js';
+import { MASKED, type Prompt } from '../examples.js';
 import type { Remark } from '../remarks.js';
-import type { Row } from '../rows/forms.js';
+import type { ChatRow, Row } from '../rows/row.js';
+import { withTools } from '../rows/tools.js';
 import { beyondTest, encodeStart, isLong } from './long-texts.js';
 
 /** Which tokens of a chat are targets: those of every assistant turn, those of the last one, or all. */
@@ -18,8 +20,6 @@ export interface Draft {
   /** What follows `tokens` in a text so long that only its start was tokenized. The number is an estimate. */
   readonly rest?: { readonly tokens: number; readonly hasTargets: boolean };
 }
-
-type ChatRow = Extract<Row, { form: 'chat' }>;
 
 /** A text to tokenize, with the step from its tokens to an example. */
 interface Job {
@@ -37,6 +37,7 @@ export type Prepared = Draft | Job;
 export interface PreparedRow {
   readonly examples: readonly Prepared[];
   readonly remarks: readonly Remark[];
+  readonly prompt?: Omit<Prompt, 'row'>;
 }
 
 export interface EncoderOptions {
@@ -48,6 +49,8 @@ export interface EncoderOptions {
   readonly templateArgs?: Readonly<Record<string, unknown>>;
   /** Default: 'assistant'. */
   readonly trainOn?: TrainOn;
+  /** The definitions of the run's tools, which every prompt gets beside its own. */
+  readonly tools?: readonly unknown[];
   /** Lets the template frame turns with tokens that the tokenizer lacks. */
   readonly spellsOutFrames?: boolean;
 }
@@ -64,6 +67,12 @@ function labelsOf({ ids, starts, ends }: Encoding, { spans }: ChatExample): Int3
   }
   return labels;
 }
+
+const unlabelled = (tokens: Draft['tokens']): Draft => ({ tokens, labels: new Int32Array(tokens.length).fill(MASKED) });
+
+/** The tokenizer's own BOS covers no text, and is one too many before a text that starts with it. */
+const spareTokens = ({ ids, ends }: Encoding, text: string): number =>
+  Number(ends[0] === 0 && ids[0] === ids[1] && text !== '');
 
 /** Encodes rows, and loads the tokenizer and the chat template only once a row needs them. */
 export class RowEncoder {
@@ -92,6 +101,40 @@ export class RowEncoder {
   prepare(row: Row): PreparedRow {
     if (row.form === 'chat') return this.#prepareChat(row);
     return { examples: [row.form === 'text' ? this.#textJob(row.text, row.prompt) : row], remarks: [] };
+  }
+
+  /** A row with the run's tools, if it is a prompt. */
+  withTools(row: Row): Row {
+    const { tools = [] } = this.#options;
+    if (tools.length === 0) return row;
+    if (row.form === 'chat') return { ...row, tools: withTools(row.tools ?? [], tools) };
+    const fix = row.form === 'text' ? `Add ${option('asChat')}` : 'Give it as messages';
+    throw badInput(`the prompt is not a chat, so it has no place for ${option('tools')}. ${fix}`);
+  }
+
+  /** Like `prepare`, for a row that is all prompt. */
+  preparePrompt(row: Row): PreparedRow {
+    if (row.form === 'tokens') return { examples: [unlabelled(row.tokens)], remarks: [], prompt: {} };
+    if (row.form === 'text') {
+      const { text } = row;
+      const finish = (encoding: Encoding) => {
+        // Some tokenizers close every text with EOS, after which a model would start another.
+        const end = encoding.ends.findLastIndex((at) => at > 0) + 1;
+        return unlabelled(encoding.ids.subarray(spareTokens(encoding, text), end));
+      };
+      return { examples: [{ text, isChat: false, targetsEnd: 0, finish }], remarks: [], prompt: { text } };
+    }
+    const remarks = this.#unreadVariables(row);
+    const text = this.#chats.checkedPrompt(row, (kind, text) => remarks.push({ kind, text }));
+    const { messages, tools } = row;
+    const templateArgs = { ...this.#options.templateArgs, ...row.templateArgs };
+    const prompt = {
+      messages,
+      ...(messages.at(-1)?.role === 'assistant' && { continues: true as const }),
+      ...(tools && { tools }),
+      ...(Object.keys(templateArgs).length > 0 && { templateArgs }),
+    };
+    return { examples: [{ text, isChat: true, targetsEnd: 0, finish: ({ ids }) => unlabelled(ids) }], remarks, prompt };
   }
 
   /** Takes many rows at once, so that the tokenizer works on them in parallel. */
@@ -138,8 +181,7 @@ export class RowEncoder {
   #textJob(text: string, prompt: string | undefined): Job {
     const finish = (encoding: Encoding) => {
       const { eosId } = this.tokenizer;
-      // The tokenizer's own BOS covers no text, and is one too many before a text that starts with it.
-      const start = Number(encoding.ends[0] === 0 && encoding.ids[0] === encoding.ids[1] && text !== '');
+      const start = spareTokens(encoding, text);
       const [ids, ends] = [encoding.ids.slice(start), encoding.ends.slice(start)];
       const tokens = new Int32Array(ids.length + (eosId === undefined || ids.at(-1) === eosId ? 0 : 1));
       tokens.set(ids);
@@ -150,20 +192,25 @@ export class RowEncoder {
     return { text, isChat: false, targetsEnd: Number.POSITIVE_INFINITY, finish };
   }
 
+  #unreadVariables(row: ChatRow): Remark[] {
+    const remarks: Remark[] = [];
+    for (const name in { ...this.#options.templateArgs, ...row.templateArgs }) {
+      const text = `has the template's variable ${quoted(name)}, which the chat template does not read`;
+      if (!this.#chats.template.mentions(name)) remarks.push({ kind: 'unread', text, mayMatter: true });
+    }
+    return remarks;
+  }
+
   #prepareChat(row: ChatRow): PreparedRow {
     const { messages, contextTurns } = row;
-    const { trainOn = 'assistant', maxLength, templateArgs } = this.#options;
+    const { trainOn = 'assistant', maxLength } = this.#options;
     const isAll = trainOn === 'all';
     const answers: number[] = [];
     // A turn that opens the chat answers no generation prompt.
     for (let at = 1; at < messages.length; at++) if (messages[at]?.role === 'assistant') answers.push(at);
     const turns = (trainOn === 'last' ? answers.slice(-1) : answers).filter((at) => !contextTurns?.has(at));
     const isBeyond = beyondTest(maxLength, (text) => this.tokenizer.encodeEscaped(text));
-    const remarks: Remark[] = [];
-    for (const name in { ...templateArgs, ...row.templateArgs }) {
-      const text = `has the template's variable ${quoted(name)}, which the chat template does not read`;
-      if (!this.#chats.template.mentions(name)) remarks.push({ kind: 'unread', text, mayMatter: true });
-    }
+    const remarks = this.#unreadVariables(row);
     const targets = { turns, isAll, isBeyond };
     const examples = this.#chats.examples(row, targets, (kind, text) => remarks.push({ kind, text }));
     const jobs = examples.map((example) => ({

@@ -133,7 +133,7 @@ class Loader {
 
   #take({ tokens, labels, rows, counts }: EncodedChunk): void {
     let end = 0;
-    for (const { place, lengths, numbers, remarks } of rows) {
+    for (const { place, lengths, numbers, prompt, remarks } of rows) {
       this.#tally.addRow(place, lengths.length, remarks);
       for (const sequences of lengths) {
         const [start, boundaries] = [end, [0]];
@@ -141,7 +141,7 @@ class Loader {
           end += length;
           boundaries.push(end - start);
         }
-        const example = { tokens: tokens.subarray(start, end), labels: labels.subarray(start, end), numbers };
+        const example = { tokens: tokens.subarray(start, end), labels: labels.subarray(start, end), numbers, prompt };
         this.add(sequences.length > 1 ? { ...example, boundaries } : example, place, remarks);
       }
     }

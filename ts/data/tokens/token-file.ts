@@ -1,7 +1,7 @@
 // A file of tokenized examples, in the host's byte order:
 //   for each example   a checksum, its origin in the data, and then its compact form
 //   the index          for each example, twice its length, plus 1 if its labels are stored
-//   the groups' sizes  for each example, the words of its boundaries and numbers, up to the last example that has any
+//   the groups' sizes  for each example, the words of what else it has, up to the last example that has any
 //   the summary        JSON
 //   the trailer        the number of examples and of those sizes, the summary's bytes, and a checksum of all three parts
 import { closeSync, fstatSync, fsyncSync, futimesSync, readSync, rmSync, writeFileSync } from 'node:fs';

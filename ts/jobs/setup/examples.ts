@@ -5,6 +5,7 @@ import type { Examples, SourceRange } from '../../data/examples.js';
 import { findFiles } from '../../data/files/find-files.js';
 import { type DataReport, defaultMaxLength, type LoadedExamples, loadCachedExamples } from '../../data/index.js';
 import { joinReports, mixExamples, type RunExamples, rangesOf } from '../../data/mixture.js';
+import type { RowForm } from '../../data/rows/groups.js';
 import { clusterSeat, launchedRank } from '../../distributed/job/seat.js';
 import { joinedWorld } from '../../distributed/job/world.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
@@ -85,17 +86,31 @@ async function loadMixture(
   }
 }
 
+/** How a job reads its rows, where its settings do not say it. */
+export interface RowReading {
+  /** Default: the objective's. */
+  readonly rowForms?: readonly RowForm[];
+  /** The definitions of the tools that prompts offer. */
+  readonly tools?: readonly unknown[];
+  /** No prompt is dropped for its length, so that each row gives one, in the files' order. */
+  readonly keepsLongPrompts?: boolean;
+}
+
+/** More tokens than a row can have. */
+const NO_LIMIT = 2 ** 30;
+
 export async function loadData(
   settings: RunDataSettings & ObjectiveSettings,
   decoder: PretrainedDecoder,
   report: Reporter,
   purpose: Purpose = 'data',
-): Promise<{ examples: RunExamples; report: DataReport }> {
+  reading: RowReading = {},
+): Promise<{ examples: RunExamples; report: DataReport; rowForms?: readonly RowForm[] }> {
   checkHubFlags(settings);
   const sources = sourcesOf(settings, purpose);
   const allPaths = sources.flatMap(({ path }) => path);
-  const maxLength = maxLengthOf(settings, decoder, report);
-  const { rowForms } = await loadObjective(settings);
+  const maxLength = reading.keepsLongPrompts ? NO_LIMIT : maxLengthOf(settings, decoder, report);
+  const rowForms = reading.rowForms ?? (await loadObjective(settings)).rowForms;
   checkPipes(allPaths);
   const load = async (source: SourceSettings): Promise<LoadedExamples> =>
     loadCachedExamples((await locate(source, purpose, fetching(report))).files, {
@@ -106,6 +121,7 @@ export async function loadData(
       onProgress: (bytes, totalBytes) => report({ type: 'tokenizing', bytes, totalBytes }),
       maxLength,
       rowForms,
+      tools: reading.tools,
       vocabularySize: idLimitOf(decoder),
       skipBadRows: settings.skipBadRows,
       encoding: source.encoding ?? settings.encoding,
@@ -116,10 +132,14 @@ export async function loadData(
     });
   if (sources.length > 1 && !settings[purpose]?.every(isPlainPath)) {
     const examples = await loadMixture(sources, load);
-    return { examples, report: examples.found };
+    return { examples, report: examples.found, rowForms };
   }
   const { examples, report: found } = await load({ ...sources[0], path: allPaths });
-  return { examples: Object.assign(examples, { found, sources: await rangesOfPaths(sources, found) }), report: found };
+  return {
+    examples: Object.assign(examples, { found, sources: await rangesOfPaths(sources, found) }),
+    report: found,
+    rowForms,
+  };
 }
 
 export function reportAdvice(found: DataReport, report: Reporter): void {
@@ -142,9 +162,13 @@ export async function readExamples(
   decoder: PretrainedDecoder,
   report: Reporter,
   purpose: Purpose = 'data',
+  reading: RowReading = {},
 ): Promise<RunExamples> {
-  const { examples, report: found } = await loadData(settings, decoder, report, purpose);
-  const sizes = [counted(found.examples, 'example'), counted(found.tokens, 'token'), counted(found.targets, 'target')];
+  const { examples, report: found } = await loadData(settings, decoder, report, purpose, reading);
+  const sizes =
+    found.targets === 0
+      ? [counted(found.examples, 'prompt'), counted(found.tokens, 'token')]
+      : [counted(found.examples, 'example'), counted(found.tokens, 'token'), counted(found.targets, 'target')];
   report({ type: 'note', message: `data: ${sizes.join(', ')}` });
   reportAdvice(found, report);
   growForData(decoder, examples, report);

@@ -17,7 +17,7 @@ import { inputsIdentity } from '../../run/resume/identity.js';
 import type { HeldOut } from '../../trainer/validation.js';
 import { checkSameInputs } from './agreement.js';
 import type { Purpose } from './data-sources.js';
-import { readExamples, reportShares } from './examples.js';
+import { type RowReading, readExamples, reportShares } from './examples.js';
 
 interface Parts extends Disposable {
   readonly training: Examples;
@@ -32,9 +32,12 @@ export interface RunData extends Parts {
 
 const digest = (text: string): string => createHash('sha256').update(text).digest('hex').slice(0, 8);
 
+/** A prompt gets its targets when it is answered. */
 function hasTargets(examples: Examples): boolean {
-  for (let index = 0; index < examples.length; index++)
-    if (examples.get(index).labels.some((label) => label !== MASKED)) return true;
+  for (let index = 0; index < examples.length; index++) {
+    const { labels, prompt } = examples.get(index);
+    if (prompt || labels.some((label) => label !== MASKED)) return true;
+  }
   return false;
 }
 
@@ -76,8 +79,9 @@ export async function readOnAllRanks(
   decoder: PretrainedDecoder,
   { settings, group, report }: RankTask<EvalSettings>,
   purpose?: Purpose,
+  reading?: RowReading,
 ): Promise<RunExamples> {
-  const examples = await withoutTimeout(() => readExamples(settings, decoder, report, purpose));
+  const examples = await withoutTimeout(() => readExamples(settings, decoder, report, purpose, reading));
   await handingOver(examples, () => checkSameInputs(group, () => inputsIdentity(settings, decoder, examples)));
   return examples;
 }

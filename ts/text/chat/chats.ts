@@ -13,6 +13,8 @@ import { type Vocabulary, vocabularyOf } from './vocabulary.js';
 /** The variables with which templates turn thinking on. */
 const THINKING_SWITCHES = ['enable_thinking', 'thinking'];
 const MOST_FORMATS = 32;
+/** Marks where the model takes over. */
+const OPEN_END = '4620739158';
 
 /** A date, an instruction or a passage differs from chat to chat, and unlike a setting does not change a template's ways. */
 const isData = (name: string, value: unknown): boolean =>
@@ -46,7 +48,33 @@ export class Chats {
   }
 
   prompt(chat: Chat): string {
-    return this.formatFor(chat).prompt({ ...chat, templateArgs: this.#merged(chat.templateArgs) });
+    return this.#text(chat, true);
+  }
+
+  /**
+   * A prompt from data, which is refused if the template loses a part of it. A last turn of the assistant's is left
+   * open, as with transformers' `continue_final_message`.
+   */
+  checkedPrompt(chat: Chat, note: Note): string {
+    const last = chat.messages.at(-1);
+    const isOpen = last?.role === 'assistant';
+    const turn = isOpen
+      ? { ...last, content: `${last.content}${OPEN_END} ` }
+      : { role: 'assistant', content: OPEN_END };
+    const answered = { ...chat, messages: [...chat.messages.slice(0, isOpen ? -1 : undefined), turn] };
+    const targets = { turns: [answered.messages.length - 1], isAll: false };
+    this.examples(answered, targets, (kind, text) => kind !== 'split' && kind !== 'closed' && note(kind, text));
+    if (!isOpen) return this.prompt(chat);
+    const text = this.#text(answered, false);
+    const end = text.lastIndexOf(OPEN_END);
+    if (end < 0 || last.tool_calls)
+      throw badInput("the prompt's last turn is the assistant's, but cannot be continued. End it with a user's turn");
+    // A template that trims its texts would never have shown the model white space there.
+    return text[end + OPEN_END.length] === ' ' ? text.slice(0, end) : text.slice(0, end).trimEnd();
+  }
+
+  #text(chat: Chat, isPrompt: boolean): string {
+    return this.formatFor(chat).text({ ...chat, templateArgs: this.#merged(chat.templateArgs) }, isPrompt);
   }
 
   examples(chat: Chat, targets: Targets, note: Note): ChatExample[] {

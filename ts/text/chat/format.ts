@@ -89,10 +89,10 @@ export class ChatFormat {
     if (!this.framing.ending && !this.#template.hasTags && !isAll) throw rejection ?? noEnding(this.framing);
   }
 
-  /** The text of a chat and the generation prompt. */
-  prompt(chat: Chat): string {
+  /** The text of a chat, and then the generation prompt if it is wanted. */
+  text(chat: Chat, isPrompt: boolean): string {
     const { values, render } = this.#prepared(chat, () => {});
-    return render(values, values.messages.length, true).text;
+    return render(values, values.messages.length, isPrompt).text;
   }
 
   examples(chat: Chat, targets: Targets, note: Note): ChatExample[] {
