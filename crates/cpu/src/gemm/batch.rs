@@ -18,7 +18,7 @@ pub fn multiply(cpu: &Cpu, batch: &Batch) -> Result<()> {
     }
     match cpu.kernel_for([batch.left.tensor.dtype(), batch.right.tensor.dtype()]) {
         Some(kernel) => share(cpu, batch, |matmul| super::bf16::Blocked { kernel, matmul }),
-        None => share(cpu, batch, super::f32::Blocked),
+        None => share(cpu, batch, super::f32::Fastest),
     }
 }
 

@@ -37,6 +37,11 @@ const SPARE_WAYS: usize = 4;
 /// Fewer multiply-adds than this take less time than handing them to another thread.
 const MIN_TASK_WORK: usize = 1 << 19;
 
+/// The length of the runs that a depth is cut into.
+pub fn run_of(depth: usize) -> usize {
+    even_piece(depth, MAX_RUN, MAX_LANES)
+}
+
 pub struct Blocked<'a>(pub Matmul<'a>);
 
 impl<'a> Deref for Blocked<'a> {
@@ -125,7 +130,7 @@ impl Blocked<'_> {
     }
 
     fn run(&self) -> usize {
-        even_piece(self.left.columns, MAX_RUN, MAX_LANES)
+        run_of(self.left.columns)
     }
 
     fn slab_rows(&self) -> usize {
