@@ -85,7 +85,8 @@ fn check_matmul(cpu: &'static Cpu, size @ [rows, depth, columns]: [usize; 3], dt
 fn matmuls_match_a_sum_in_f64_around_every_tile_and_block() {
     let tiles = (1..=8).flat_map(|rows| [1, 7, 16, 17, 33, 49, 64, 65].map(|columns| [rows, 19, columns]));
     let empty = [[0, 3, 2], [2, 3, 0], [2, 0, 3], [9, 0, 70]];
-    let blocks = [[1, 1025, 257], [4, 33, 513], [7, 2049, 129], [2049, 3, 5], [193, 10_925, 2], [103, 40, 577]];
+    let blocks =
+        [[1, 1025, 257], [4, 33, 513], [7, 2049, 129], [2049, 3, 5], [193, 10_925, 2], [103, 40, 577], [33, 70, 101]];
     for cpu in devices(3) {
         soil(cpu);
         for size in tiles.clone().chain(empty).chain(blocks) {

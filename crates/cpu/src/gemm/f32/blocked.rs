@@ -25,6 +25,7 @@ use crate::simd::{MAX_LANES, copy_to_f32, dispatch, write_f32};
 use crate::{Isa, Pool};
 
 const MAX_RUN: usize = 1024;
+const GREAT_DEPTH: usize = 8 * MAX_RUN;
 const MAX_BLOCK_COLUMNS: usize = 512;
 /// The elements of a packed block: with the next one on its way, they fit a second-level cache.
 const BLOCK_ELEMENTS: usize = 64 << 10;
@@ -42,29 +43,60 @@ pub fn run_of(depth: usize) -> usize {
     even_piece(depth, MAX_RUN, MAX_LANES)
 }
 
-pub struct Blocked<'a>(pub Matmul<'a>);
+pub struct Blocked<'a> {
+    matmul: Matmul<'a>,
+    run: usize,
+}
 
 impl<'a> Deref for Blocked<'a> {
     type Target = Matmul<'a>;
 
     fn deref(&self) -> &Matmul<'a> {
-        &self.0
+        &self.matmul
     }
 }
 
 impl Method for Blocked<'_> {
     fn memory(&self, threads: usize) -> usize {
-        self.shared_len() + threads * self.worker_len()
+        let each = |section: Self| section.shared_len() + threads * section.worker_len();
+        self.sections().map(each).max().unwrap_or(0)
     }
 
     fn upcoming(&self) -> Upcoming {
-        let (steps, columns) = (0..self.left.columns.min(self.run()), self.right.columns);
+        let (steps, columns) = (0..self.left.columns.min(self.run), self.right.columns);
         let right = self.right.part(steps.clone(), 0..columns.min(even_piece(columns, self.block_columns(), STRIP)));
         let left = self.left.part(0..self.left.rows.min(ROW_BLOCK), steps);
         Upcoming { right: right.region(), first_rows: [left.region(), Region::default()] }
     }
 
     unsafe fn compute(&self, pool: &Pool, memory: &mut [f32], after: Upcoming) {
+        // SAFETY: the caller's promise.
+        self.sections().for_each(|section| unsafe { section.compute_section(pool, memory, after) });
+    }
+}
+
+impl<'a> Blocked<'a> {
+    pub fn new(matmul: Matmul<'a>) -> Self {
+        Self { matmul, run: run_of(matmul.left.columns) }
+    }
+
+    /// A great depth, such as a vocabulary, is taken a run at a time. The left side then comes from memory once,
+    /// and not once for each block of columns. An output of a half type would be rounded between them, so it has one.
+    fn sections(&self) -> impl Iterator<Item = Self> + use<'a> {
+        let Self { matmul: whole @ Matmul { left, right, .. }, run } = *self;
+        let depth = left.columns.max(1);
+        let length = if whole.out.dtype() == DType::F32 && depth > GREAT_DEPTH { run } else { depth };
+        (0..depth).step_by(length).map(move |first| {
+            let steps = first..left.columns.min(first + length);
+            let (left, right) = (left.part(0..left.rows, steps.clone()), right.part(steps, 0..right.columns));
+            let (bias, accumulate) = (whole.bias.filter(|_| first == 0), whole.accumulate || first > 0);
+            Self { matmul: Matmul { left, right, bias, accumulate, ..whole }, run }
+        })
+    }
+
+    /// # Safety
+    /// As for [`Method::compute`].
+    unsafe fn compute_section(&self, pool: &Pool, memory: &mut [f32], after: Upcoming) {
         let (Matrix { rows, columns: depth, .. }, columns) = (self.left, self.right.columns);
         if columns == 0 {
             return;
@@ -89,9 +121,7 @@ impl Method for Blocked<'_> {
             });
         }
     }
-}
 
-impl Blocked<'_> {
     /// The converted left side, which the threads share.
     fn shared_len(&self) -> usize {
         if self.converts_left() { self.slab_rows() * self.converted_stride() } else { 0 }
@@ -104,7 +134,7 @@ impl Blocked<'_> {
     /// The packed block, the bias, and the f32 sums of an output of a half type.
     fn worker_parts(&self) -> [usize; 3] {
         let staged_rows = if self.out.dtype() == DType::F32 { 0 } else { self.slab_rows() };
-        [if self.is_thin() { 0 } else { self.run() }, 1, staged_rows].map(|rows| rows * self.block_columns())
+        [if self.is_thin() { 0 } else { self.run }, 1, staged_rows].map(|rows| rows * self.block_columns())
     }
 
     fn is_thin(&self) -> bool {
@@ -119,7 +149,7 @@ impl Blocked<'_> {
     /// copy if each element is used only a few times, or if tiles are wide and those lines stay in the cache together.
     fn reads_across(&self) -> bool {
         let spacing = (1 << self.left.stride.trailing_zeros().min(CACHE_WAY.ilog2())).max(MAX_LANES);
-        let stays_cached = self.run() * spacing <= SPARE_WAYS * CACHE_WAY;
+        let stays_cached = self.run * spacing <= SPARE_WAYS * CACHE_WAY;
         let wide = dispatch!(self.isa, V => panel_width::<V>()) == STRIP;
         !self.is_thin() && (self.right.columns <= STRIP || wide && stays_cached)
     }
@@ -129,17 +159,13 @@ impl Blocked<'_> {
         (self.left.columns.div_ceil(MAX_LANES) | 1) * MAX_LANES
     }
 
-    fn run(&self) -> usize {
-        run_of(self.left.columns)
-    }
-
     fn slab_rows(&self) -> usize {
         let fitting = if self.converts_left() { SLAB_ELEMENTS / self.converted_stride() } else { usize::MAX };
         even_piece(self.left.rows, fitting.clamp(SLAB_ROWS.start, SLAB_ROWS.end), TILE_ROWS)
     }
 
     fn block_columns(&self) -> usize {
-        let fitting = if self.is_thin() { THIN_COLUMNS } else { BLOCK_ELEMENTS / self.run() / STRIP * STRIP };
+        let fitting = if self.is_thin() { THIN_COLUMNS } else { BLOCK_ELEMENTS / self.run / STRIP * STRIP };
         fitting.clamp(STRIP, MAX_BLOCK_COLUMNS).min(self.right.columns.next_multiple_of(STRIP))
     }
 
@@ -153,7 +179,7 @@ impl Blocked<'_> {
         memory: &mut [f32],
         after: Upcoming,
     ) {
-        let (isa, rows, depth, stride, run) = (self.isa, left.rows, left.columns, self.right.columns, self.run());
+        let (isa, rows, depth, stride, run) = (self.isa, left.rows, left.columns, self.right.columns, self.run);
         let [packed_len, bias_len, _] = self.worker_parts();
         let (packed, memory) = memory.split_at_mut(packed_len);
         let (bias, staged) = memory.split_at_mut(bias_len);

@@ -22,7 +22,7 @@ impl Fastest<'_> {
     fn with<T>(&self, call: impl FnOnce(&dyn Method) -> T) -> T {
         match Swapped::of(self.0) {
             Some(swapped) => call(&swapped),
-            None => call(&Blocked(self.0)),
+            None => call(&Blocked::new(self.0)),
         }
     }
 }

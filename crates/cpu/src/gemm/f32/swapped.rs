@@ -19,7 +19,7 @@ use crate::simd::{MAX_LANES, Vector, copy_to_f32, dispatch, write_f32};
 
 /// The packed rows of one run stay in a second-level cache.
 const MAX_PACKED: usize = 80 << 10;
-const MAX_ROWS: usize = 160;
+const MAX_ROWS: usize = 128;
 /// The columns of a task, whose sums are turned and written together.
 const BLOCK_COLUMNS: usize = 2 * ROW_BLOCK;
 
