@@ -75,6 +75,7 @@ test('a saved config says nothing that a reader would follow away from tokenizer
     Mistral: { ...plain, eos_token: '</s>', padding_side: 'left' },
     'Llama with other framing': { tokenizer_class: 'LlamaTokenizer', add_bos_token: true, add_eos_token: false },
     Qwen: { tokenizer_class: 'Qwen2Tokenizer' },
+    'Qwen3.5': { tokenizer_class: 'Qwen3_5Tokenizer' },
   })) {
     const decoder = await open(t, fixturePath('llama'));
     decoder.tokenizerSource = { folder: folderOf(t, cases[name]) };
