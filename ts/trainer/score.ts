@@ -13,7 +13,7 @@ import type { RankTask } from '../run/rank-task.js';
 import { noGrad, scope } from '../tensor/index.js';
 import { placesOf, weightClauses, withBadLoss } from './non-finite.js';
 
-const SAMPLED_AT_ONCE = 64;
+export const SAMPLED_AT_ONCE = 64;
 
 /** All ranks call these at the same points. */
 interface ScoreHooks {

@@ -3,16 +3,18 @@ import { keepsGradients, keepsWeights } from '../../distributed/sharding/keep-wh
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { Experts } from '../../nn/layers/experts.js';
 import type { Parameter } from '../../nn/parameter.js';
-import { loadObjective } from '../../objectives/load.js';
+import { isBuiltIn, loadObjective } from '../../objectives/load.js';
 import type { Objective } from '../../objectives/objective.js';
 import { sft } from '../../objectives/sft.js';
+import { isFolder } from '../../support/files.js';
 import { DTYPE_BYTES } from '../../tensor/tensor.js';
 import { maxLengthOf } from '../setup/examples.js';
 import { openModel } from '../setup/model.js';
+import { openOtherModel } from '../setup/other-models.js';
 import { applyRows, rowsOf } from '../setup/token-rows.js';
 import { type Machine, PROCESS_BYTES, ranksSharing } from './machine.js';
 import { type Rehearsal, type Run, type StepCost, stepCostOf, tensorPeakOf } from './rehearsal.js';
-import { type Data, dealtSample, fullSample, type Sample, type Workload } from './workload.js';
+import { type Data, dealtSample, fullSample, longestOf, type Sample, shapeOf, type Workload } from './workload.js';
 
 export interface Estimate extends StepCost {
   readonly workload: Workload;
@@ -65,15 +67,21 @@ export class Planner {
     return ranksSharing(device, this.machine, Math.ceil(ranks / hosts));
   }
 
-  sampleOf(run: Run): Sample {
-    const maxLength = this.maxLengthOf(run);
-    return this.data?.maxLength === maxLength
-      ? dealtSample(run, run.ranks, this.data)
-      : fullSample(run, run.ranks, maxLength);
+  async sampleOf(run: Run): Promise<Sample> {
+    const [objective, maxLength] = [await this.objectiveOf(run), this.maxLengthOf(run)];
+    const data = this.data?.maxLength === maxLength ? this.data : undefined;
+    if (data && !objective.sample) return dealtSample(run, run.ranks, data);
+    const prompts = [data?.training, data?.heldOut].flatMap((all) => all?.lengthOf(longestOf(all).index) ?? []);
+    return fullSample(
+      run,
+      run.ranks,
+      shapeOf(objective, data ? Math.max(...prompts) : maxLength, run.microBatchTokens),
+    );
   }
 
-  /** The run's objective, unless it would lack its rows, or what it prepares or samples. Then `sft` stands in for it. */
+  /** The run's objective. `sft` stands in for a user's that would lack its rows, or what it prepares or samples. */
   async objectiveOf(run: Run): Promise<Objective> {
+    if (isBuiltIn(run)) return await loadObjective(run);
     if (this.data?.maxLength !== this.maxLengthOf(run)) return sft(run);
     const own = await loadObjective(run);
     return own.prepare || own.sample ? sft(run) : own;
@@ -81,7 +89,7 @@ export class Planner {
 
   async estimate(run: Run): Promise<Estimate> {
     const rehearsal = await this.#rehearsalOf(run);
-    const [cost, process, sharing] = [stepCostOf(rehearsal), PROCESS_BYTES[run.device], this.sharingOf(run)];
+    const [cost, process, sharing] = [await stepCostOf(rehearsal), PROCESS_BYTES[run.device], this.sharingOf(run)];
     const peak = cost.tensorPeak + process;
     return { ...cost, workload: rehearsal.sample.workload, process, peak, sharing, needed: sharing * peak };
   }
@@ -90,7 +98,7 @@ export class Planner {
   async neededIfFitting(run: Run): Promise<number | undefined> {
     const [process, sharing] = [PROCESS_BYTES[run.device], this.sharingOf(run)];
     const limit = this.#roomFor(run);
-    const tensorPeak = limit > 0 ? tensorPeakOf(await this.#rehearsalOf(run), limit) : undefined;
+    const tensorPeak = limit > 0 ? await tensorPeakOf(await this.#rehearsalOf(run), limit) : undefined;
     return tensorPeak === undefined ? undefined : sharing * (tensorPeak + process);
   }
 
@@ -98,7 +106,8 @@ export class Planner {
   async worstShare(run: Run, sample: Sample): Promise<number> {
     const room = this.#roomFor(run);
     if (room <= leastKept(this.decoder.parameters(), run)) return Infinity;
-    return (tensorPeakOf({ ...(await this.#rehearsalOf(run, sample)), isCrowded: true }, room) ?? Infinity) / room;
+    const rehearsal = { ...(await this.#rehearsalOf(run, sample)), isCrowded: true };
+    return ((await tensorPeakOf(rehearsal, room)) ?? Infinity) / room;
   }
 
   /** The bytes that one rank's tensors may take. */
@@ -106,15 +115,20 @@ export class Planner {
     return Math.floor((this.machine.memory ?? 0) / this.sharingOf(run)) - PROCESS_BYTES[run.device];
   }
 
-  async #rehearsalOf(run: Run, sample = this.sampleOf(run)): Promise<Rehearsal> {
+  async #rehearsalOf(run: Run, sample?: Sample): Promise<Rehearsal> {
     const decoder = await openConfig(run, this.decoder.folder);
     applyRows(decoder, rowsOf(this.decoder));
     const objective = await this.objectiveOf(run);
+    const others = new Map<string, PretrainedDecoder>();
+    for (const name of [run.teacher ?? [], run.reference ?? [], run.reward?.filter(isFolder) ?? []].flat())
+      others.set(name, await openOtherModel(name, run, () => {}, false));
     return {
       decoder,
+      others,
       run,
       objective,
-      sample,
+      sample: sample ?? (await this.sampleOf(run)),
+      memoryLimit: this.machine.memory,
       usesNccl: run.device === 'cuda' && this.sharingOf(run) === 1,
     };
   }

@@ -1,10 +1,13 @@
 // Runs the trainer's own step as the first rank of a job, on a meta device, and sees what that takes.
 
+import { setImmediate } from 'node:timers/promises';
 import { tokensIn } from '../../data/waves.js';
 import { type Collective, MetaGroup } from '../../distributed/job/meta-group.js';
 import { addInOrder } from '../../distributed/loss/counts.js';
+import type { Mesh } from '../../distributed/mesh.js';
 import { keepsGradients, keepsWeights } from '../../distributed/sharding/keep-whole.js';
 import { evaluating } from '../../models/generation/generate.js';
+import { Sampler } from '../../models/generation/sampler.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { shardDecoder } from '../../models/sharded/sharded-decoder.js';
 import { native, ShardlineError } from '../../native/index.js';
@@ -14,9 +17,9 @@ import { MixtureOfExperts } from '../../nn/layers/experts.js';
 import type { SpreadEmbedding } from '../../nn/layers/spread-embedding.js';
 import type { Parameter } from '../../nn/parameter.js';
 import type { Objective } from '../../objectives/objective.js';
-import { PreparedObjective } from '../../objectives/prepared.js';
+import { PreparedObjective, type Surroundings } from '../../objectives/prepared.js';
 import type { TrainSettings } from '../../options/options.js';
-import { Gradients, memoryUse, scope, setMemoryLimit, useMetaDevice } from '../../tensor/index.js';
+import { type Device, Gradients, memoryUse, scope, setMemoryLimit, useMetaDevice } from '../../tensor/index.js';
 import { zeros } from '../../tensor/ops/general.js';
 import { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { DTYPE_BYTES, type Tensor } from '../../tensor/tensor.js';
@@ -35,10 +38,14 @@ export type Run = TrainSettings & { readonly ranks: number; readonly hosts: numb
 export interface Rehearsal {
   /** It has no values yet, and serves only once. */
   readonly decoder: PretrainedDecoder;
+  /** Likewise, by their names, the other models that its objective may load. */
+  readonly others: ReadonlyMap<string, PretrainedDecoder>;
   readonly run: Run;
   readonly objective: Objective;
   readonly sample: Sample;
   readonly usesNccl: boolean;
+  /** That of a host or a GPU, if it is known. */
+  readonly memoryLimit?: number;
   /** Whether all rows go to this rank's experts, as far as they can. Otherwise routers are balanced. */
   readonly isCrowded?: boolean;
 }
@@ -151,25 +158,73 @@ function crowdFirstRows(table: SpreadEmbedding): void {
   table.fetch = fetch && ((ids) => fetch(ids.map((_, row) => row % owned)));
 }
 
-/** Loads the model, takes a step and evaluates. All of it is synchronous, so nothing else can meet the meta device. */
-function rehearse({ decoder, run, objective, sample, usesNccl, isCrowded }: Rehearsal, observer?: Observer): void {
+/** Zeros take the memory of values that are read from a file. NF4's are packed from f32, which takes more. */
+function startAsStored(decoder: PretrainedDecoder): void {
+  for (const parameter of decoder.parameters())
+    if (!(parameter instanceof Nf4Weight)) parameter.reset({ initializer: constant(0) });
+}
+
+/** What `prepare` finds in a rehearsal. It measures the sample's microbatches alone. */
+function surroundingsOf({ decoder, others, run, sample }: Rehearsal, mesh: Mesh, observer?: Observer): Surroundings {
+  const { examples, step, evaluation } = sample;
+  const dataSets = new Map([[examples, step]]);
+  if (evaluation) dataSets.set(evaluation.examples, [evaluation.microbatch]);
+  return {
+    ...{ decoder, out: run.out, isPlan: true, note() {}, warn() {}, loadBase: async () => undefined },
+    async loadModel(name) {
+      const other = others.get(name);
+      if (!other) throw new ShardlineError('input', `${name} is neither a model's folder nor a module`);
+      startAsStored(other);
+      return Object.assign(shardDecoder(other, mesh, { device: run.device }), { model: other });
+    },
+    async measureAll(compute) {
+      observer?.begin('activations', 0);
+      const valuesOf = (items: Sample['step'][number], from: Sample['examples']) => {
+        const values = compute(Array(run.ranks).fill(items), from);
+        return items.map(({ index }, at) => [index, values[at] ?? []] as const);
+      };
+      return new Map([...dataSets].map(([from, all]) => [from, new Map(all.flatMap((one) => valuesOf(one, from)))]));
+    },
+  };
+}
+
+/** Loads the model, prepares the objective, takes a step and evaluates. */
+async function rehearse(rehearsal: Rehearsal, observer?: Observer): Promise<void> {
+  const { decoder, others, run, objective, usesNccl, isCrowded } = rehearsal;
   const { ranks, hosts, device, seed, recompute, keepWhole } = run;
   const world = new MetaGroup({ ranks, hosts, usesNccl, onCollective: (one) => observer?.onCollective(one) });
   const ownCores = Math.max(1, Math.floor((native.coreCount() * hosts) / ranks));
   const mesh = makeMesh({ ...run, threads: device === 'cpu' ? (run.threads ?? ownCores) : undefined }, world);
   const parameters = decoder.parameters();
-  // Zeros take the memory of values that are read from a file. NF4's are packed from f32, which takes more.
-  const stored = run.fromScratch ? [] : parameters.filter((one) => !(one instanceof Nf4Weight));
-  for (const parameter of stored) parameter.reset({ initializer: constant(0) });
-  using _ = decoder;
+  if (!run.fromScratch) startAsStored(decoder);
+  using _ = {
+    [Symbol.dispose]() {
+      for (const one of [decoder, ...others.values()]) one.dispose();
+    },
+  };
   const model = shardDecoder(decoder, mesh, { seed, recompute, device });
   if (keepWhole !== 'auto') model.keepsWhole = keepWhole;
   if (isCrowded && run.expertParallel > 1)
     for (const layer of decoder.modules()) if (layer instanceof MixtureOfExperts) crowdFirstExperts(layer);
   for (const table of decoder.input.sideTables) crowdFirstRows(table);
   if (observer) observer.parameters = new Map(parameters.map((one) => [one.shard.storage, one]));
-  using runner = new StepRunner(new PreparedObjective(objective, { model, mesh }, run), sample.examples, run, STEPS);
+  using prepared = new PreparedObjective(objective, { model, mesh }, run);
+  observer?.begin('weights', 0);
+  await prepared.prepare(surroundingsOf(rehearsal, mesh, observer));
+  observer?.begin('scratch', 0);
+  scope(() => stepAndEvaluate(prepared, rehearsal, observer));
+}
+
+function stepAndEvaluate(prepared: PreparedObjective, rehearsal: Rehearsal, observer?: Observer): void {
+  const { decoder, run, sample, memoryLimit } = rehearsal;
+  const [{ ranks, keepWhole }, parameters] = [run, decoder.parameters()];
+  using runner = new StepRunner(prepared, sample.examples, run, STEPS);
   scope(() => warmUp(runner, parameters, observer));
+  if (sample.sampling) {
+    observer?.begin('activations', 0);
+    using sampler = new Sampler(prepared.model, { cacheTokens: run.cacheTokens, recordsExperts: run.device !== 'cpu' });
+    sampler.rehearse({ ...sample.sampling, memoryLimit });
+  }
 
   const runWave = (microbatch: Sample['step'][number], repeats: number, isLast: boolean): void => {
     observer?.begin('activations', repeats, tokensIn(microbatch, sample.examples));
@@ -192,27 +247,44 @@ function rehearse({ decoder, run, objective, sample, usesNccl, isCrowded }: Rehe
   );
 }
 
-/** The most bytes of tensors that a rank holds, or undefined as soon as those exceed `limit`. */
-export function tensorPeakOf(rehearsal: Rehearsal, limit: number): number | undefined {
-  const { device } = rehearsal.run;
+/*
+ * Note: no other code meets the meta device
+ * A rehearsal awaits an objective's `prepare`, but nothing that it awaits does any input or output. So it is one chain of
+ * microtasks, and as it starts from an empty queue, nothing can run in between. A tick comes only once that queue is
+ * empty again, and ends a rehearsal that waits for anything else before the event loop turns.
+ */
+async function onMetaDevice<T>(device: Device, body: () => Promise<T>): Promise<T> {
+  await setImmediate();
   using _ = useMetaDevice(device);
-  const { live } = memoryUse(device);
-  setMemoryLimit(live + limit, device);
-  try {
-    scope(() => rehearse(rehearsal));
-  } catch (error) {
-    if (error instanceof ShardlineError && error.code === 'out-of-memory') return undefined;
-    throw error;
-  }
-  return memoryUse(device).peak - live;
+  const waited = new Promise<never>((_, reject) => {
+    process.nextTick(reject, new ShardlineError('internal', 'a rehearsal waited for the event loop'));
+  });
+  return await Promise.race([body(), waited]);
+}
+
+/** The most bytes of tensors that a rank holds, or undefined as soon as those exceed `limit`. */
+export function tensorPeakOf(rehearsal: Rehearsal, limit: number): Promise<number | undefined> {
+  const { device } = rehearsal.run;
+  return onMetaDevice(device, async () => {
+    const { live } = memoryUse(device);
+    setMemoryLimit(live + limit, device);
+    try {
+      await rehearse(rehearsal);
+    } catch (error) {
+      if (error instanceof ShardlineError && error.code === 'out-of-memory') return undefined;
+      throw error;
+    }
+    return memoryUse(device).peak - live;
+  });
 }
 
 /** The same peak, with what it consists of and what is sent. It takes longer. */
-export function stepCostOf(rehearsal: Rehearsal): StepCost {
+export function stepCostOf(rehearsal: Rehearsal): Promise<StepCost> {
   const { decoder, run, sample } = rehearsal;
-  using _ = useMetaDevice(run.device);
-  using ledger = new Ledger(run.device, decoder.config.vocabularySize);
-  const observer = new Observer(ledger, run.keepWhole);
-  scope(() => rehearse(rehearsal, observer));
-  return { ...ledger.account(), sent: observer.sentInStepOf(sample.workload.stepTokens) };
+  return onMetaDevice(run.device, async () => {
+    using ledger = new Ledger(run.device, decoder.config.vocabularySize);
+    const observer = new Observer(ledger, run.keepWhole);
+    await rehearse(rehearsal, observer);
+    return { ...ledger.account(), sent: observer.sentInStepOf(sample.workload.stepTokens) };
+  });
 }

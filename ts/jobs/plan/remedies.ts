@@ -84,7 +84,7 @@ async function mildest(trial: Trial, run: Run, ladders: readonly Ladder[]): Prom
 
 /** For a run that does not fit: the mildest flags that keep the result and the machine, or else a way that changes each. */
 export async function remediesFor(planner: Planner, run: Run): Promise<Remedy[]> {
-  const [{ workload }, sharing, trial] = [planner.sampleOf(run), planner.sharingOf(run), trialsOf(planner, run)];
+  const [{ workload }, sharing, trial] = [await planner.sampleOf(run), planner.sharingOf(run), trialsOf(planner, run)];
   const smaller = powersBelow(Math.min(run.microBatchTokens, workload.tokens)).map((microBatchTokens) => ({
     microBatchTokens,
   }));

@@ -1,8 +1,13 @@
 // The microbatches that a run would have: at most, from its flags, or as they are, from its data.
+import { boundariesOf, type Example } from '../../data/examples.js';
 import { Batches, type BatchItem, type Examples, MASKED } from '../../data/index.js';
+import { PAIR_FORMS } from '../../data/rows/groups.js';
 import { dealWaves, tokensIn, wavesOfAll } from '../../data/waves.js';
 import { addInOrder } from '../../distributed/loss/counts.js';
+import type { Load } from '../../models/generation/sampler.js';
+import type { Objective } from '../../objectives/objective.js';
 import { batchSizeOf, type TrainSettings } from '../../options/options.js';
+import { SAMPLED_AT_ONCE } from '../../trainer/score.js';
 
 /** Dealing a long run in full would take seconds, and its later steps are like its first. */
 const MOST_DEALT_EXAMPLES = 4096;
@@ -33,45 +38,97 @@ export interface Sample {
   readonly examples: Examples;
   /** The largest that starts a step and, if there is one, the largest that meets the gradients of an earlier one. */
   readonly step: readonly Microbatch[];
+  /** The most that a rank samples at once, if the run samples. */
+  readonly sampling?: Load;
   readonly evaluation?: { readonly examples: Examples; readonly microbatch: Microbatch };
 }
 
-/** A microbatch of `tokens` tokens, all of them targets, in examples that are as long as they may be. */
-function madeUp(tokens: number, maxLength: number): { examples: Examples; microbatch: Microbatch } {
-  const length = Math.ceil(tokens / maxLength);
-  const lengthOf = (index: number): number => Math.min(maxLength, tokens - index * maxLength);
-  const get = (index: number) => ({ tokens: new Int32Array(lengthOf(index)), labels: new Int32Array(lengthOf(index)) });
+/** The largest examples that a batch's row can lead to. */
+export interface Shape {
+  /** The tokens of a row, which `batchTokens` counts. */
+  readonly rowLength: number;
+  readonly examplesPerRow: number;
+  /** The tokens of one of those, and how many sequences share them. */
+  readonly length: number;
+  readonly sequences: number;
+  /** An example with the numbers, and the values for each token, that the objective reads. */
+  readonly like?: Example;
+}
+
+/** For rows whose sequences have `maxLength` tokens. Each sample counts as an example that shares no prompt. */
+export function shapeOf(objective: Objective, maxLength: number, microBatchTokens: number): Shape {
+  const samples = objective.largestSamples?.(maxLength, microBatchTokens) ?? [];
+  const [like] = samples;
+  if (!like) {
+    const sequences = objective.rowForms === PAIR_FORMS ? 2 : 1;
+    return { rowLength: sequences * maxLength, examplesPerRow: 1, length: sequences * maxLength, sequences };
+  }
+  const examplesPerRow = addInOrder(samples.map((example) => boundariesOf(example).length - 1));
+  return { rowLength: maxLength, examplesPerRow, length: boundariesOf(like)[1] ?? 0, sequences: 1, like };
+}
+
+/** All its tokens are targets, and its sequences have none in common. */
+function madeUpExample(size: number, { sequences, like }: Shape): Example {
+  const boundaries = Array.from({ length: sequences + 1 }, (_, at) => Math.ceil((at * size) / sequences));
+  const tokens = new Int32Array(size);
+  for (const [sequence, start] of boundaries.entries()) tokens.fill(sequence % 2, start);
+  const perToken = Object.entries(like?.perToken ?? {}).map(([name, values]) => [
+    name,
+    values.slice(0, (size * values.length) / (like as Example).tokens.length),
+  ]);
+  return { ...like, tokens, labels: tokens, boundaries, perToken: Object.fromEntries(perToken) };
+}
+
+/** A microbatch of `tokens` tokens, in examples that are as long as they may be. */
+function madeUp(tokens: number, shape: Shape): { examples: Examples; microbatch: Microbatch } {
+  const length = Math.ceil(tokens / shape.length);
+  const lengthOf = (index: number): number =>
+    Math.max(shape.sequences, Math.min(shape.length, tokens - index * shape.length));
   return {
-    examples: { length, lengthOf, get },
+    examples: { length, lengthOf, get: (index) => madeUpExample(lengthOf(index), shape) },
     microbatch: Array.from({ length }, (_, index) => ({ index, id: index })),
   };
 }
 
+function samplingLoad(settings: TrainSettings, ranks: number, { rowLength, examplesPerRow, length }: Shape): Load {
+  const { batchTokens = 0, evalData, evalSplit } = settings;
+  const rows = Math.max(
+    batchSizeOf(settings) ?? batchTokens / rowLength,
+    (evalData ?? evalSplit) ? SAMPLED_AT_ONCE : 0,
+  );
+  const prompts = Math.ceil(rows / ranks);
+  return { prompts, samples: examplesPerRow, promptTokens: rowLength, maxTokens: length - rowLength };
+}
+
 /** The worst case that the flags allow. */
-export function fullSample(settings: TrainSettings, ranks: number, maxLength: number): Sample {
+export function fullSample(settings: TrainSettings, ranks: number, shape: Shape): Sample {
   const { batchTokens = 0, microBatchTokens, reproducible, evalData, evalSplit } = settings;
-  const batch = Math.ceil(batchSizeOf(settings) ?? batchTokens / maxLength);
+  const { length } = shape;
+  const batch = Math.ceil(batchSizeOf(settings) ?? batchTokens / shape.rowLength) * shape.examplesPerRow;
   const ownExamples = Math.ceil(batch / ranks);
-  const tokens = Math.max(maxLength, Math.min(microBatchTokens, (reproducible ? batch : ownExamples) * maxLength));
-  const microbatches = Math.ceil(ownExamples / Math.floor(tokens / maxLength));
-  const [accumulates, stepTokens] = [microbatches > 1, ownExamples * maxLength];
-  const evaluatedTokens = (evalData ?? evalSplit) ? Math.max(maxLength, microBatchTokens) : 0;
-  const { examples, microbatch } = madeUp(tokens, maxLength);
+  // Samples that share an example are not divided over the ranks.
+  const mostOwn = reproducible ? batch : Math.max(ownExamples, shape.examplesPerRow);
+  const tokens = Math.max(length, Math.min(microBatchTokens, mostOwn * length));
+  const microbatches = Math.ceil(ownExamples / Math.floor(tokens / length));
+  const [accumulates, stepTokens] = [microbatches > 1, ownExamples * length];
+  const evaluatedTokens = (evalData ?? evalSplit) ? Math.max(length, microBatchTokens) : 0;
+  const { examples, microbatch } = madeUp(tokens, shape);
   return {
     workload: { tokens, targets: tokens, accumulates, microbatches, stepTokens, evaluatedTokens },
     examples,
+    sampling: shape.like && samplingLoad(settings, ranks, shape),
     step: accumulates ? [microbatch, microbatch] : [microbatch],
-    evaluation: evaluatedTokens > 0 ? madeUp(evaluatedTokens, maxLength) : undefined,
+    evaluation: evaluatedTokens > 0 ? madeUp(evaluatedTokens, shape) : undefined,
   };
 }
 
 /** A bound for any data. Short examples can fill a batch of `batchTokens` so that it divides less evenly than long ones. */
-export function worstSample(settings: TrainSettings, ranks: number, maxLength: number): Sample {
-  const batchTokens = settings.batchTokens && settings.batchTokens + (ranks + 1) * maxLength;
-  return fullSample({ ...settings, batchTokens }, ranks, maxLength);
+export function worstSample(settings: TrainSettings, ranks: number, shape: Shape): Sample {
+  const batchTokens = settings.batchTokens && settings.batchTokens + (ranks + 1) * shape.rowLength;
+  return fullSample({ ...settings, batchTokens }, ranks, shape);
 }
 
-function longestOf(examples: Examples): BatchItem {
+export function longestOf(examples: Examples): BatchItem {
   let index = 0;
   for (let next = 1; next < examples.length; next++)
     if (examples.lengthOf(next) > examples.lengthOf(index)) index = next;
