@@ -13,14 +13,14 @@ const LOSS_TOLERANCE = { f32: 1e-3, bf16: 0.05 };
 export const layoutOf = (ranks, { cores }) => ({ ranks, threads: Math.max(1, Math.floor(cores / ranks)) });
 
 export function ours({ microBatchSize: _, ...run }, layout, out) {
-  const fixed = { lr: RATE, schedule: 'constant', shuffle: false, device: 'cpu', checkpoints: false, routerAuxLoss: 0 };
-  const options = { ...run, ...layout, ...fixed, steps: 1000, profile: true, out };
+  const fixed = { schedule: 'constant', shuffle: false, device: 'cpu', checkpoints: false, routerAuxLoss: 0 };
+  const options = { lr: RATE, ...run, ...layout, ...fixed, steps: 1000, profile: true, out };
   return new Stepper('Shardline', [[process.execPath, inBench('cpu/step-host.js'), JSON.stringify(options)]]);
 }
 
 function theirs({ python, scratch }, { run, peer = 'peers/step.py' }, layout, [name, mode]) {
   const store = join(scratch, `store-${process.hrtime.bigint()}`);
-  const settingsOf = (rank) => JSON.stringify({ ...run, ...layout, ...mode, rate: RATE, store, rank });
+  const settingsOf = (rank) => JSON.stringify({ lr: RATE, ...run, ...layout, ...mode, store, rank });
   const commands = Array.from({ length: layout.ranks }, (_, rank) => [python, inBench(peer), settingsOf(rank)]);
   // A pool of compilers would count toward its memory. It gets huge pages, as Shardline takes them.
   return new Stepper(name, commands, { TORCHINDUCTOR_COMPILE_THREADS: '1', THP_MEM_ALLOC_ENABLE: '1' });

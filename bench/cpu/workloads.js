@@ -1,7 +1,7 @@
 // The training runs that are measured beside PyTorch.
 import { existsSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { addAdapter, loadDecoder, loadExamples, saveAdapter } from '../../dist/index.js';
+import { addAdapter, loadDecoder, loadExamples, PAIR_FORMS, saveAdapter } from '../../dist/index.js';
 import { CHAT_MODEL, CONFIG, EXPERT_CONFIG, GEMMA_CONFIG, QWEN_CONFIG, writeModel, writeRows } from '../model.js';
 
 const GSM8K = 'https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/train.jsonl';
@@ -53,7 +53,7 @@ const shaped = (config, moreModes) => async (setting) => {
 
 const experts = shaped(EXPERT_CONFIG, { looped: { options: { experts_implementation: 'eager' } } });
 
-async function gsm8kRows({ gsm8k }) {
+export async function gsm8kRows({ gsm8k }) {
   if (gsm8k) return readFileSync(gsm8k, 'utf8');
   const response = await fetch(GSM8K).catch(() => undefined);
   if (!response?.ok) throw new Error(`cannot download ${GSM8K}; give a copy with --gsm8k FILE`);
@@ -99,6 +99,31 @@ async function lora(setting) {
   return { run, modes, peer: 'peers/sft.py', tokensOf };
 }
 
+/** All weights are trained. A question's own answer is chosen, and the next question's rejected. */
+async function dpo(setting) {
+  const [batchSize, data] = [2, join(setting.scratch, 'pairs.jsonl')];
+  const rows = (await gsm8kRows(setting)).split('\n', setting.steps * batchSize + 1).map((line) => JSON.parse(line));
+  const turn = (role, content) => [{ role, content }];
+  const pairs = rows.slice(0, -1).map(({ question, answer }, at) => ({
+    prompt: turn('user', question),
+    chosen: turn('assistant', answer),
+    rejected: turn('assistant', rows[at + 1].answer),
+  }));
+  writeFileSync(data, pairs.map((pair) => JSON.stringify(pair)).join('\n'));
+  const decoder = await loadDecoder(CHAT_MODEL);
+  const { examples } = await loadExamples(data, { model: decoder, rowForms: PAIR_FORMS });
+  const lengths = pairs.map((_, index) => examples.lengthOf(index));
+  const tokensOf = (step) => lengths.slice(step * batchSize, (step + 1) * batchSize).reduce((a, b) => a + b);
+  const run = { objective: 'dpo', model: decoder.folder, data, lr: 1e-6, batchSize, microBatchSize: batchSize };
+  // A pair at a time has the least padding. A pass before the steps would count the time for compiling it.
+  const modes = {
+    'precomputed, by the pair': { precomputed: true, microBatchSize: 1 },
+    precomputed: { precomputed: true },
+    'compiled, by the pair': { compiled: true, microBatchSize: 1 },
+  };
+  return { run, modes, peer: 'peers/dpo.py', tokensOf };
+}
+
 /**
  * Targets are the least ratio of speeds to PyTorch's and the greatest of memory, in f32 and for each bf16 kernel. With
  * AMX the matmuls nearly vanish on both sides, and with them much of the room for a lead. A large one meets the peer's
@@ -112,5 +137,6 @@ export const WORKLOADS = {
   'experts-2': { prepare: experts, ranks: 2, expertParallel: 2, targets: { f32: [2, 0.6], amx: [1.3] } },
   'qwen3.5': { prepare: shaped(QWEN_CONFIG), ranks: 1, isLarge: true, targets: { f32: [2.5, 0.7] } },
   gemma3: { prepare: shaped(GEMMA_CONFIG), ranks: 1, targets: { f32: [1.5, 0.7] } },
+  dpo: { prepare: dpo, ranks: 1, targets: { f32: [2, 0.5] } },
   lora: { prepare: lora, ranks: 1, targets: { f32: [1.6, 0.6], avx512: [2, 0.6], amx: [1.3, 0.6] } },
 };

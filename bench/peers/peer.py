@@ -23,7 +23,7 @@ def model_and_optimizer(prepare=lambda model: model, **options):
         for unit in [*layers, model]:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model, torch.optim.AdamW(trained, lr=SETTINGS.get("rate", 1e-4), weight_decay=0, fused=True)
+    return model, torch.optim.AdamW(trained, lr=SETTINGS.get("lr", 1e-4), weight_decay=0, fused=True)
 
 
 def as_rank(rank, body, store):
