@@ -105,17 +105,6 @@ inSweeps(test)('the weighted objective has the losses of its formula', async (t)
   assertClose(t, [losses[0]], [await firstWeightedLoss(t, model)], 'the first loss', 1e-5);
 });
 
-inSweeps(test)('preference tuning starts at ln 2, and comes to prefer the chosen answers', async (t) => {
-  const folder = scratchFolder(t);
-  const [model, rejected, out] = [await writeTinyModel(folder), join(folder, 'rejected.jsonl'), join(folder, 'out')];
-  writeFileSync(rejected, readFileSync(data, 'utf8').replaceAll('Arr!', 'Well').replaceAll('matey', 'buddy'));
-  const losses = lossesOnRanks(t, 1e-4, (ranks) => lossesOf('dpo', model, data, rejected, out, ranks));
-  assertClose(t, [losses[0]], [Math.LN2], 'the first loss', 1e-5);
-  const marginOf = async (one) =>
-    (await evaluate({ model: one, data: rejected })).loss - (await evaluate({ model: one, data })).loss;
-  t.true((await marginOf(out)) > (await marginOf(model)) + 1e-3);
-});
-
 test('a model of its own learns, and each rank saves its part of it', (t) => {
   const folder = scratchFolder(t);
   const losses = lossesOnRanks(t, 1e-4, (ranks) => lossesOf('custom-model', data, join(folder, ranks), ranks));

@@ -160,7 +160,7 @@ test('an objective that cannot run is refused with the cause', async (t) => {
   writeFileSync(at('broken.mjs'), 'export default {\n');
   const cases = [
     [simpo, /the objective needs "prompt" and "chosen" and "rejected"/],
-    ['dpo', /is "dpo", but must be sft, or the path of a module/],
+    ['kto', /is "kto", but must be sft, dpo, .*or the path of a module/],
     [at('empty.mjs'), /default export of .* is not an objective/],
     [at('broken.mjs'), /broken\.mjs cannot be loaded/],
     [{ ...plain, unit: 'pair' }, /needs a `unit`/],

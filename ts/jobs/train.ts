@@ -23,6 +23,7 @@ import { forgetEvaluations, Validation } from '../trainer/validation.js';
 import { keepWholeChoice } from './plan/choice.js';
 import { planWarning } from './plan/warning.js';
 import { bf16Hint, chooseKernels } from './setup/kernels.js';
+import { measuredData } from './setup/measured-data.js';
 import { describeLayout, makeMesh } from './setup/mesh.js';
 import { openModel, shardModel } from './setup/model.js';
 import { openObjective, prepareObjective } from './setup/objective.js';
@@ -66,6 +67,7 @@ function announce(
 
 /** Collective. Before the first step there is nothing to save. */
 async function stopIfAsked({ group, report }: RankTask<TrainSettings>, controls: Controls): Promise<void> {
+  controls.signals.holdStops();
   await controls.handled();
   await signalsHeard();
   const status = exchangeJson(group, 'whether to stop', controls.signals.stop ?? 0).find(Boolean);
@@ -126,9 +128,9 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   // The objective, which meets the starting weights before a checkpoint replaces them.
   const { objective } = chosen;
   const resumes = start.checkpoints.length > 0;
+  const dataSets = objective.prepare ? measuredData(data, start, tokenRows) : [];
   const model = await shardModel(decoder, mesh, settings, resumes && !objective.prepare);
   model.keepsWhole = keepWhole();
-  const dataSets = [{ examples: data.training }, ...(data.heldOut ? [data.heldOut] : [])];
   const betweenWaves = (): Promise<void> => stopIfAsked(task, controls);
   using prepared = await prepareObjective(objective, { model, mesh, decoder, dataSets, betweenWaves }, task);
 

@@ -6,6 +6,7 @@ import { option } from '../native/index.js';
 import { badInput } from '../support/bad-input.js';
 import { isFile } from '../support/files.js';
 import { importUserModule, isMainScript } from '../support/user-module.js';
+import { dpo } from './dpo.js';
 import { checkObjective, isObjective, type Objective } from './objective.js';
 import type { ObjectiveSettings } from './settings.js';
 import { sft } from './sft.js';
@@ -17,9 +18,18 @@ export interface ObjectiveIdentity {
   readonly name: string;
   /** A hash of its source, unless it is built in. */
   readonly code: string | null;
+  /** By their options, hashes of the other models that it runs. */
+  readonly models?: Readonly<Record<string, string>>;
+  /** Likewise of its rewards and tools, which a resume may have mended. */
+  readonly calls?: Readonly<Record<string, string>>;
 }
 
-const BUILT_IN = new Map<string, (settings: ObjectiveSettings) => Objective>([['sft', sft]]);
+const BUILT_IN = new Map<string, (settings: ObjectiveSettings) => Objective>([
+  ['sft', sft],
+  ['dpo', dpo],
+]);
+
+export const isBuiltIn = ({ objective = 'sft' }: ObjectiveSettings): boolean => BUILT_IN.has(objective);
 
 /** The values that this process has given to jobs, by their specifiers. One with a path stays until it is checked. */
 const given = new Map<string, Objective>();

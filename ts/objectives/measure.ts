@@ -20,9 +20,18 @@ export interface MeasuredData {
   kept?(name: string): KeptValues;
 }
 
+/** Gives the values of a whole wave's examples. */
+export type MeasureWave = (wave: Wave, examples: Examples) => number[][];
+
+/** For each data set, the values by the examples' indices. */
+export type MeasuredValues = ReadonlyMap<Examples, ReadonlyMap<number, readonly number[]>>;
+
 export interface Measuring {
   readonly dataSets: readonly MeasuredData[];
+  readonly ranks: number;
   readonly cut: CutOptions;
+  /** Told how many examples there are to measure, if there are any. */
+  begin(examples: number): void;
   /** All ranks call it after each wave. It may throw on all of them, to stop. */
   afterWave(done: number, examples: number): void | Promise<void>;
 }
@@ -50,18 +59,18 @@ function countMissing({ examples, batches }: MeasuredData, known: ReadonlyMap<nu
   return missing;
 }
 
-/** Collective. `compute` gives the values of a whole wave's examples. `keepAs` names those that are kept. */
+/** Collective. `keepAs` names values that are kept. */
 export async function measureAll(
-  { dataSets, cut, afterWave }: Measuring,
-  ranks: number,
-  compute: (wave: Wave, examples: Examples) => number[][],
+  { dataSets, ranks, cut, begin, afterWave }: Measuring,
+  compute: MeasureWave,
   keepAs?: string,
-): Promise<Map<Examples, ReadonlyMap<number, readonly number[]>>> {
+): Promise<MeasuredValues> {
   const parts = dataSets.map((data) => {
     const kept = keepAs === undefined ? undefined : data.kept?.(keepAs);
     return { data, kept, known: new Map(kept?.read()) };
   });
   const total = addInOrder(parts.map(({ data, known }) => countMissing(data, known)));
+  if (total > 0) begin(total);
   let done = 0;
   for (const { data, kept, known } of parts) {
     const isNew = ({ index }: BatchItem): boolean => !known.has(index);

@@ -63,7 +63,7 @@ export class Microbatch {
   ) {
     const found = items.map((item) => ({ ...item, ...source.get(item.index) }));
     this.examples = found.map((example) => {
-      const { index, id, numbers = {}, perToken = {} } = example as typeof example & Partial<MicrobatchExample>;
+      const { index, id, numbers = {}, perToken = {} } = example;
       return { index, id, sequences: boundariesOf(example).length - 1, numbers, perToken };
     });
     this.batch = joinExamples(found);
@@ -135,17 +135,18 @@ export class Microbatch {
 
   #run<T>(use: (before: BeforeHead, model: ShardedDecoder) => T): T {
     const { model, mesh, context, balancesBy, onExpertCounts, other } = this.#setup;
+    const batch = { ...this.batch, groups: this.examples.map(({ sequences }) => sequences) };
     if (other) {
       using _ = other instanceof Reference ? other.standIn() : undefined;
       const frozen = other instanceof Reference ? other.model : other;
       return evaluating(frozen.model, () =>
-        frozen.runToHead(mesh.lossContext(), this.batch, {}, (before) => use(before, frozen)),
+        frozen.runToHead(mesh.lossContext(), batch, {}, (before) => use(before, frozen)),
       );
     }
     this.#hasRun = true;
     // An objective may take a further look under `noGrad`, which trains nothing.
     const isTrained = isRecording() === this.#wantsGradients;
-    return model.runToHead(context, this.batch, {}, (before) => {
+    return model.runToHead(context, { ...batch, experts: this.#sampledExperts() }, {}, (before) => {
       if (!isTrained) return use(before, model);
       onExpertCounts?.(before.routings.map(({ counts }) => counts));
       const result = use(before, model);
@@ -155,6 +156,12 @@ export class Microbatch {
       this.balancingLoss = balancingLoss(balancesBy === 'target' ? targetCounts : this.#shares(targetCounts)).keep();
       return result;
     });
+  }
+
+  /** The experts that the sampler took, if it has noted them. Another model makes its own choice. */
+  #sampledExperts(): Int32Array | undefined {
+    const parts = this.examples.map(({ perToken }) => perToken.experts);
+    return parts.some(Boolean) ? Int32Array.from(parts.flatMap((part) => [...(part ?? [])])) : undefined;
   }
 
   /** Each sequence's share of its example's targets. */

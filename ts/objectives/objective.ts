@@ -35,12 +35,16 @@ export interface Preparation {
   readonly mesh: Mesh;
   /** The run's folder. An evaluation on its own has none. */
   readonly out: string | undefined;
+  /** @internal In a plan, where `prepare` may wait for nothing but its preparation's own functions. */
+  readonly isPlan?: true;
   /** Tells the user something, now or later in the run. Rank 0 is heard. */
   note(message: string): void;
   /** Like `note`, as a warning. */
   warn(message: string): void;
   /** Shards another model or an adapter over the run's ranks, frozen, in the run's precision and on its device. */
   loadModel(name: string): Promise<ShardedDecoder & { readonly model: PretrainedDecoder }>;
+  /** Like `loadModel`, for the model without its adapter. Undefined if it has none. */
+  loadBase(): Promise<ShardedDecoder | undefined>;
   /** Keeps the model as it is now, which is as the run started. */
   reference(): Reference;
   /**

@@ -1,19 +1,18 @@
 // An objective at work on one rank's model. All ranks call each method at the same points.
 import type { BatchItem } from '../data/batches.js';
 import { ExampleHash, type Examples } from '../data/examples.js';
-import type { Wave } from '../data/waves.js';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
-import { abandonOnError, inStage } from '../distributed/job/failure.js';
+import { abandon, abandonOnError, inStage } from '../distributed/job/failure.js';
 import { Interrupted } from '../distributed/job/signal-watch.js';
 import type { CompletedLoss } from '../distributed/loss/completed-loss.js';
 import { addInOrder } from '../distributed/loss/counts.js';
 import type { Mesh } from '../distributed/mesh.js';
 import { evaluating } from '../models/generation/generate.js';
 import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
-import { checkOptions, ShardlineError } from '../native/index.js';
+import { checkOptions, type ErrorCode, ShardlineError } from '../native/index.js';
 import { scope, Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
-import { type Measuring, measureAll } from './measure.js';
+import type { MeasuredValues, MeasureWave } from './measure.js';
 import { Microbatch, type MicrobatchSetup } from './microbatch.js';
 import type { Objective, ObjectiveLoss, Preparation } from './objective.js';
 import { Reference } from './reference.js';
@@ -26,7 +25,13 @@ export interface ModelOnMesh {
 }
 
 /** What only the job can give to an objective's `prepare`. */
-export type Surroundings = Measuring & Pick<Preparation, 'decoder' | 'out' | 'note' | 'warn' | 'loadModel'>;
+export interface Surroundings
+  extends Pick<Preparation, 'decoder' | 'out' | 'isPlan' | 'note' | 'warn' | 'loadModel' | 'loadBase'> {
+  measureAll(compute: MeasureWave, keepAs?: string): Promise<MeasuredValues>;
+}
+
+/** What is wrong with the options or the files is no failure of the objective's. */
+const USERS_MISTAKES: readonly ErrorCode[] = ['input', 'format', 'unsupported', 'hub'];
 
 /** What one wave adds to a step or an evaluation. */
 export interface WaveLoss {
@@ -69,17 +74,18 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
 
   async prepare(surroundings: Surroundings): Promise<void> {
     const { model, mesh, objective } = this;
-    const { decoder, out, note, warn } = surroundings;
-    const lend = <T extends Disposable>(other: T): T => {
-      this.#lent.push(other);
+    const { decoder, out, isPlan, note, warn } = surroundings;
+    const lend = <T extends Disposable | undefined>(other: T): T => {
+      if (other) this.#lent.push(other);
       return other;
     };
     const preparation: Preparation = {
-      ...{ model, decoder, mesh, out, note, warn },
+      ...{ model, decoder, mesh, out, isPlan, note, warn },
       get tokenizer() {
         return decoder.tokenizer();
       },
       loadModel: async (name) => lend(await surroundings.loadModel(name)),
+      loadBase: async () => lend(await surroundings.loadBase()),
       reference: () => lend(new Reference(model)),
       measure: (compute, options) => this.#measure(surroundings, compute, options),
     };
@@ -162,14 +168,15 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
   }
 
   async #measure(
-    measuring: Measuring,
+    surroundings: Surroundings,
     ...[compute, options = {}]: Parameters<Preparation['measure']>
   ): ReturnType<Preparation['measure']> {
     checkOptions('measure', options, ['keepAs']);
-    const { rank, size } = this.mesh.data;
-    const ofWave = (wave: Wave, examples: Examples): number[][] =>
-      this.#measureWave(wave[rank] ?? [], examples, compute);
-    const values = await measureAll(measuring, size, ofWave, options.keepAs);
+    if (options.keepAs !== undefined && !/^[\w-]+$/.test(options.keepAs))
+      throw misbehaves(this.objective, 'must give `keepAs` a name of letters, digits, _ and -');
+    const ofWave: MeasureWave = (wave, examples) =>
+      this.#measureWave(wave[this.mesh.data.rank] ?? [], examples, compute);
+    const values = await surroundings.measureAll(ofWave, options.keepAs);
     return ({ source, examples, device }) => {
       const found = examples.flatMap(({ index }) => {
         const own = values.get(source)?.get(index);
@@ -216,6 +223,10 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     } catch (error) {
       // All ranks have agreed to stop.
       if (error instanceof Interrupted) throw error;
+      if (error instanceof ShardlineError && USERS_MISTAKES.includes(error.code)) {
+        abandon(this.mesh.world, error);
+        throw error;
+      }
       return this.#guarded(() => {
         throw error;
       });

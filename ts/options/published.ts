@@ -79,11 +79,11 @@ export interface EvalOptions extends ModelOptions {
   objective?: string | Objective;
   /** How firmly the model is held to its reference (default: 0.1 for dpo; 0 for grpo). */
   beta?: number;
-  /** Dpo's loss (default: sigmoid). */
+  /** The loss of dpo (default: sigmoid). */
   preferenceLoss?: 'sigmoid' | 'ipo' | 'hinge';
   /**
-   * Dpo's reference: a model or an adapter with the same tokens (default: the model that a run starts from; in `eval`,
-   * an adapter's base).
+   * The reference of dpo: a model or an adapter with the same tokens (default: the model that a run starts from; in
+   * `eval`, an adapter's base).
    */
   reference?: string;
   /** The model to distil, which has the same tokens. */

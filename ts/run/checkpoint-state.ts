@@ -5,6 +5,7 @@ import { ShardlineError } from '../native/index.js';
 
 const count = z.int().nonnegative();
 const anyNumber = z.custom<number>((value) => typeof value === 'number');
+const hashes = z.record(z.string(), z.string()).readonly();
 
 export const IDENTITY = z.object({
   /** The flags that decide the result, with their defaults filled in. */
@@ -20,7 +21,9 @@ export const IDENTITY = z.object({
   model: z.object({ name: z.string(), config: z.string(), weights: z.string().nullable() }),
   adapter: z.string().nullable(),
   /** Absent from the runs of releases that had only supervised tuning. */
-  objective: z.object({ name: z.string(), code: z.string().nullable() }).optional(),
+  objective: z
+    .object({ name: z.string(), code: z.string().nullable(), models: hashes.optional(), calls: hashes.optional() })
+    .optional(),
 });
 
 const GROUP = {

@@ -36,6 +36,7 @@ export class SignalWatch implements AsyncDisposable {
   readonly #listening: Disposable[] = [];
   #stopSignal: NodeJS.Signals | undefined;
   #save = false;
+  #holds = false;
 
   /** Until `noteStops`, a signal to stop ends the process as usual, since there is nothing to save. */
   constructor(
@@ -67,6 +68,8 @@ export class SignalWatch implements AsyncDisposable {
 
   /** For a rank, which a second SIGINT ends even inside a kernel. */
   holdStops(): void {
+    if (this.#holds) return;
+    this.#holds = true;
     this.noteStops();
     if (this.listens) native.setOrphanGrace(ORPHAN_GRACE_SECONDS);
     if (this.#takes('SIGINT')) native.exitOnSecondInterrupt();

@@ -124,6 +124,10 @@ export function shown(value: unknown): string {
 const changedFlags = (before: Identity['flags'], now: Identity['flags']): string[] =>
   Object.keys(before).filter((name) => shown(before[name]) !== shown(now[name]));
 
+/** The options whose files differ. */
+export const changedHashes = (before: Identity['flags'] = {}, now: Identity['flags'] = {}): string[] =>
+  Object.keys({ ...before, ...now }).filter((name) => before[name] !== now[name]);
+
 function describeChange(name: string, before: Identity['flags'], now: Identity['flags']): string {
   const isNegated = declared(name)?.type.safeParse(undefined).data === true;
   const [was, is] = [before[name], now[name]].map((value) => shown(isNegated ? !value : value));

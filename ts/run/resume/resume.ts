@@ -19,7 +19,8 @@ import { makeOptimizer } from '../optimization.js';
 import { optionsOfRun } from '../outcome.js';
 import type { RunFolder } from '../run-folder.js';
 import { resultName } from '../trained-model.js';
-import { shown } from './identity.js';
+import { changedHashes, shown } from './identity.js';
+import { stateIfReadable } from './stored-options.js';
 
 /** The run that the user has asked for now. */
 export interface WantedRun {
@@ -33,7 +34,11 @@ export interface WantedRun {
 }
 
 /** The run, with its kernels and what it keeps whole if it goes on from `state`. */
-type Resuming = WantedRun & { readonly kernels: Kernels; keepWhole(state: CheckpointState): KeepWhole };
+type Resuming = WantedRun & {
+  readonly identity: Identity;
+  readonly kernels: Kernels;
+  keepWhole(state: CheckpointState): KeepWhole;
+};
 
 export interface Resumed {
   readonly path: string;
@@ -99,6 +104,27 @@ function changesSince(state: CheckpointState, wanted: WantedRun): string[] {
   return all;
 }
 
+/** Collective. Refuses at once what `resumeFrom` would refuse later. Gives the place of each checkpoint that can be read. */
+export function checkResumable(
+  checkpoints: readonly string[],
+  wanted: WantedRun,
+): Pick<CheckpointState, 'step' | 'position'>[] {
+  return wanted.folder.onFirstRank('the checkpoints', () => {
+    const states = checkpoints.flatMap((path) => stateIfReadable(path) ?? []);
+    if (states[0]) changesSince(states[0], wanted);
+    return states.map(({ step, position }) => ({ step, position }));
+  });
+}
+
+/** A reward or a tool that stopped the run has to be mended, so a change in one is not refused. */
+function callsWarning(
+  { identity: { objective: before } }: CheckpointState,
+  { objective }: Identity,
+): string | undefined {
+  const changed = changedHashes(before?.calls, objective?.calls).map((name) => option(name));
+  return changed.length > 0 ? `the run goes on with other content in ${changed.join(' and ')}` : undefined;
+}
+
 /** What will make a reproducible run's bits differ from those that it would have had. */
 function driftWarning({ options, processor }: CheckpointState, settings: TrainSettings): string | undefined {
   if (options.reproducible !== true) return undefined;
@@ -139,7 +165,11 @@ async function restoreOne(path: string, model: ShardedDecoder, wanted: Resuming)
     acceptChanged: settings.allowChanges ? ['optimizer', 'base'] : [],
   });
   for (const change of changes) report({ type: 'warning', message: `resuming although ${change}` });
-  for (const message of [driftWarning(state, settings), kernelWarning(state, wanted.kernels)])
+  for (const message of [
+    driftWarning(state, settings),
+    kernelWarning(state, wanted.kernels),
+    callsWarning(state, wanted.identity),
+  ])
     if (message) report({ type: 'warning', message });
   using samples = tensors.samples;
   return { path, state, optimizer, window, sampleWords: (samples?.read() as Int32Array) ?? new Int32Array() };

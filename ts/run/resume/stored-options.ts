@@ -7,16 +7,24 @@ import type { Placement } from '../../options/placement.js';
 import type { TrainOptions } from '../../options/published.js';
 import { StoredRecord } from '../../records/stored-record.js';
 import { CHECKPOINTS_FOLDER, CheckpointFolder } from '../checkpoint-folder.js';
-import { checkpointState } from '../checkpoint-state.js';
+import { type CheckpointState, checkpointState } from '../checkpoint-state.js';
 import { optionsOfRun } from '../outcome.js';
 
-/** Those of the newest checkpoint that can be read. The resume reports any damage. */
+/** The resume reports any damage. */
+export function stateIfReadable(path: string): CheckpointState | undefined {
+  try {
+    using record = new StoredRecord(path);
+    return checkpointState(path, record.state);
+  } catch {
+    return undefined;
+  }
+}
+
+/** Those of the newest checkpoint that can be read. */
 export function optionsOfCheckpoint(out: string): Record<string, unknown> | undefined {
   for (const path of new CheckpointFolder(join(out, CHECKPOINTS_FOLDER)).list()) {
-    try {
-      using record = new StoredRecord(path);
-      return checkpointState(path, record.state).options;
-    } catch {}
+    const state = stateIfReadable(path);
+    if (state) return state.options;
   }
   return undefined;
 }
