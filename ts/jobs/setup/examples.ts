@@ -5,7 +5,7 @@ import type { Examples, SourceRange } from '../../data/examples.js';
 import { findFiles } from '../../data/files/find-files.js';
 import { type DataReport, defaultMaxLength, type LoadedExamples, loadCachedExamples } from '../../data/index.js';
 import { joinReports, mixExamples, type RunExamples, rangesOf } from '../../data/mixture.js';
-import type { RowForm } from '../../data/rows/groups.js';
+import { type RowForm, takesPrompts } from '../../data/rows/groups.js';
 import { clusterSeat, launchedRank } from '../../distributed/job/seat.js';
 import { joinedWorld } from '../../distributed/job/world.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
@@ -15,6 +15,7 @@ import type { SourceSettings } from '../../options/data-options.js';
 import { badOption } from '../../options/parse-options.js';
 import { fetching, type Reporter } from '../../reporters/events.js';
 import { counted, formatShare } from '../../reporters/figures.js';
+import { toolSchemasOf } from '../../rollouts/tools.js';
 import { templateSourceOf } from '../../run/chat-settings.js';
 import { isFile, isFolder } from '../../support/files.js';
 import {
@@ -90,7 +91,7 @@ async function loadMixture(
 export interface RowReading {
   /** Default: the objective's. */
   readonly rowForms?: readonly RowForm[];
-  /** The definitions of the tools that prompts offer. */
+  /** The definitions of the tools that prompts offer. Default: those of the option `tools`. */
   readonly tools?: readonly unknown[];
   /** No prompt is dropped for its length, so that each row gives one, in the files' order. */
   readonly keepsLongPrompts?: boolean;
@@ -111,6 +112,7 @@ export async function loadData(
   const allPaths = sources.flatMap(({ path }) => path);
   const maxLength = reading.keepsLongPrompts ? NO_LIMIT : maxLengthOf(settings, decoder, report);
   const rowForms = reading.rowForms ?? (await loadObjective(settings)).rowForms;
+  const tools = takesPrompts(rowForms) ? (reading.tools ?? (await toolSchemasOf(settings))) : undefined;
   checkPipes(allPaths);
   const load = async (source: SourceSettings): Promise<LoadedExamples> =>
     loadCachedExamples((await locate(source, purpose, fetching(report))).files, {
@@ -121,7 +123,7 @@ export async function loadData(
       onProgress: (bytes, totalBytes) => report({ type: 'tokenizing', bytes, totalBytes }),
       maxLength,
       rowForms,
-      tools: reading.tools,
+      tools,
       vocabularySize: idLimitOf(decoder),
       skipBadRows: settings.skipBadRows,
       encoding: source.encoding ?? settings.encoding,

@@ -6,6 +6,7 @@ import { ChatFormat } from './format.js';
 import type { Targets } from './layout/layout.js';
 import { LostReasoning } from './layout/refusals.js';
 import type { ChatExample } from './layout/substitution.js';
+import type { Literals } from './literals.js';
 import type { Note } from './probes/translator.js';
 import { type Chat, type ChatMessage, ChatTemplate, checkTemplateArgs, type TemplateArgs } from './template.js';
 import { type Vocabulary, vocabularyOf } from './vocabulary.js';
@@ -48,7 +49,7 @@ export class Chats {
   }
 
   prompt(chat: Chat): string {
-    return this.#text(chat, true);
+    return this.text(chat, true);
   }
 
   /**
@@ -65,7 +66,7 @@ export class Chats {
     const targets = { turns: [answered.messages.length - 1], isAll: false };
     this.examples(answered, targets, (kind, text) => kind !== 'split' && kind !== 'closed' && note(kind, text));
     if (!isOpen) return this.prompt(chat);
-    const text = this.#text(answered, false);
+    const text = this.text(answered, false);
     const end = text.lastIndexOf(OPEN_END);
     if (end < 0 || last.tool_calls)
       throw badInput("the prompt's last turn is the assistant's, but cannot be continued. End it with a user's turn");
@@ -73,8 +74,8 @@ export class Chats {
     return text[end + OPEN_END.length] === ' ' ? text.slice(0, end) : text.slice(0, end).trimEnd();
   }
 
-  #text(chat: Chat, isPrompt: boolean): string {
-    return this.formatFor(chat).text({ ...chat, templateArgs: this.#merged(chat.templateArgs) }, isPrompt);
+  text(chat: Chat, isPrompt: boolean, literals?: Literals): string {
+    return this.formatFor(chat).text({ ...chat, templateArgs: this.#merged(chat.templateArgs) }, isPrompt, literals);
   }
 
   examples(chat: Chat, targets: Targets, note: Note): ChatExample[] {

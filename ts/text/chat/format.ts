@@ -48,9 +48,10 @@ const EXCHANGES_BEYOND = 3;
 /** A template with one set of variables, for chats with tools or for those without. */
 export class ChatFormat {
   readonly framing: Framing;
+  readonly probe: Probe;
+  readonly translator: Translator;
+  readonly samples: Samples;
   readonly #template: ChatTemplate;
-  readonly #probe: Probe;
-  readonly #translator: Translator;
   readonly #turns: Turns;
   readonly #literals: Literals;
   readonly #sought: RegExp;
@@ -64,24 +65,25 @@ export class ChatFormat {
     hasTools: boolean,
   ) {
     this.#template = template;
-    this.#probe = new Probe(template, templateArgs, hasTools);
-    this.#translator = new Translator(this.#probe);
-    this.framing = new Framing(new Samples(this.#probe, this.#translator, vocabulary), template, vocabulary);
-    this.#turns = new Turns(this.framing, this.#translator, vocabulary);
+    this.probe = new Probe(template, templateArgs, hasTools);
+    this.translator = new Translator(this.probe);
+    this.samples = new Samples(this.probe, this.translator, vocabulary);
+    this.framing = new Framing(this.samples, template, vocabulary);
+    this.#turns = new Turns(this.framing, this.translator, vocabulary);
     this.#literals = new Literals([...this.framing.frames, ...vocabulary.boundaries]);
     this.#sought = anyOf(['<think>', '</think>', ...template.soughtTexts]);
   }
 
   /** Whether the template rejects even the plainest chat. */
   get rejectsAll(): boolean {
-    return this.#probe.rejection !== undefined;
+    return this.probe.rejection !== undefined;
   }
 
   /** Refuses a template with which no chat can be trained. */
   check(isAll: boolean): void {
-    const { rejection } = this.#probe;
+    const { rejection } = this.probe;
     // Any text is a valid template, even a template's name or a config that holds one.
-    if (isAll && !rejection && !this.framing.writesAnswers && !this.#probe.render([ASKING])?.includes(QUESTION)) {
+    if (isAll && !rejection && !this.framing.writesAnswers && !this.probe.render([ASKING])?.includes(QUESTION)) {
       throw badInput(
         `the chat template writes none of the messages. Give ${option('chatTemplate')} a Jinja file that does`,
       );
@@ -89,9 +91,9 @@ export class ChatFormat {
     if (!this.framing.ending && !this.#template.hasTags && !isAll) throw rejection ?? noEnding(this.framing);
   }
 
-  /** The text of a chat, and then the generation prompt if it is wanted. */
-  text(chat: Chat, isPrompt: boolean): string {
-    const { values, render } = this.#prepared(chat, () => {});
+  /** The text of a chat, and then the generation prompt if it is wanted. `literals` may keep more tokens as text. */
+  text(chat: Chat, isPrompt: boolean, literals?: Literals): string {
+    const { values, render } = this.#prepared(chat, () => {}, literals);
     return render(values, values.messages.length, isPrompt).text;
   }
 
@@ -116,12 +118,12 @@ export class ChatFormat {
     }) as ChatExample[];
   }
 
-  #prepared(chat: Chat, note: Note): { values: ChatValues; render: Render } {
+  #prepared(chat: Chat, note: Note, literals = this.#literals): { values: ChatValues; render: Render } {
     const given = valuesOf({
       ...chat,
-      messages: chat.messages.map((message) => this.#translator.translate(message, note)),
+      messages: chat.messages.map((message) => this.translator.translate(message, note)),
     });
-    const values = this.#literals.escape(given, note);
+    const values = literals.escape(given, note);
     if (values === given) return { values, render: this.#render };
     return { values, render: (...args) => withEscapes(this.#render(...args)) };
   }
