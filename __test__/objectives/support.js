@@ -32,7 +32,7 @@ export async function pairRun(t, extra) {
 
 /** A run's folder as a kill just after that checkpoint would have left it. */
 export function stoppedAt(checkpoint, from, to) {
-  for (const part of [join('checkpoints', checkpoint), 'metrics.jsonl', 'eval.jsonl'])
+  for (const part of [join('checkpoints', checkpoint), 'metrics.jsonl', 'eval.jsonl', 'samples.jsonl'])
     if (existsSync(join(from, part))) cpSync(join(from, part), join(to, part), { recursive: true });
   return { out: to, resume: true };
 }

@@ -7,6 +7,7 @@ import { badInput } from '../support/bad-input.js';
 import { isFile } from '../support/files.js';
 import { importUserModule, isMainScript } from '../support/user-module.js';
 import { dpo } from './dpo.js';
+import { grpo } from './grpo.js';
 import { checkObjective, isObjective, type Objective } from './objective.js';
 import type { ObjectiveSettings } from './settings.js';
 import { sft } from './sft.js';
@@ -27,6 +28,7 @@ export interface ObjectiveIdentity {
 const BUILT_IN = new Map<string, (settings: ObjectiveSettings) => Objective>([
   ['sft', sft],
   ['dpo', dpo],
+  ['grpo', grpo],
 ]);
 
 export const isBuiltIn = ({ objective = 'sft' }: ObjectiveSettings): boolean => BUILT_IN.has(objective);

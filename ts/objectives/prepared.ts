@@ -10,6 +10,7 @@ import type { Mesh } from '../distributed/mesh.js';
 import { evaluating } from '../models/generation/generate.js';
 import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import { checkOptions, type ErrorCode, ShardlineError } from '../native/index.js';
+import { RolloutError } from '../rollouts/episode.js';
 import { scope, Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import type { MeasuredValues, MeasureWave } from './measure.js';
@@ -56,6 +57,8 @@ function checkLoss(objective: Objective, loss: ObjectiveLoss): ObjectiveLoss {
 export class PreparedObjective implements ModelOnMesh, Disposable {
   readonly model: ShardedDecoder;
   readonly mesh: Mesh;
+  /** A run's, which end its sampling early. */
+  signals: Prompts['signals'];
   readonly #routerAuxLoss: number;
   #prepared: unknown;
   /** The other models that the objective has asked for. It may have disposed of them already. */
@@ -104,6 +107,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
       ids: items.map(({ id }) => id),
       places: items.map(({ index }) => from.placeOf?.(index)),
       ...{ step, isTraining: step > 0, microBatchTokens },
+      signals: this.signals,
       balances: step > 0 && this.#routerAuxLoss !== 0,
     };
     const samples = await this.#awaited(async () => {
@@ -221,8 +225,8 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     try {
       return await body();
     } catch (error) {
-      // All ranks have agreed to stop.
-      if (error instanceof Interrupted) throw error;
+      // All ranks have agreed to stop, and can still save.
+      if (error instanceof Interrupted || error instanceof RolloutError) throw error;
       if (error instanceof ShardlineError && USERS_MISTAKES.includes(error.code)) {
         abandon(this.mesh.world, error);
         throw error;

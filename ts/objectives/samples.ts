@@ -1,6 +1,7 @@
 // What an objective puts in place of its prompts. docs/objectives.md describes it.
 import { type BatchItem, SEQUENCE_STRIDE } from '../data/batches.js';
 import { boundariesOf, type Example, type Examples } from '../data/examples.js';
+import type { SignalWatch } from '../distributed/job/signal-watch.js';
 import { checkOptions } from '../native/index.js';
 import { isRecord } from '../support/files.js';
 import { scope } from '../tensor/index.js';
@@ -22,6 +23,8 @@ export interface Prompts {
   readonly microBatchTokens: number;
   /** Whether a balancing loss is added, so that a sample has a gradient even if the objective gives it none. */
   readonly balances: boolean;
+  /** @internal Sampling ends early for a run that is asked to stop. */
+  readonly signals?: Pick<SignalWatch, 'stop'>;
 }
 
 /** What `sample` may give in place of one example for each prompt, alike on all ranks. */

@@ -28,6 +28,7 @@ export interface ObjectiveSettings {
   readonly stop?: string | readonly string[];
   readonly callTimeout?: number;
   readonly cacheTokens?: number;
+  readonly keepWhole?: string;
 }
 
 /** Whether the run trains on the model's own samples. */

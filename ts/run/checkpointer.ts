@@ -2,12 +2,13 @@ import { setTimeout } from 'node:timers/promises';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
 import { signalsHeard } from '../distributed/job/process-signals.js';
 import { Interrupted, type SignalWatch } from '../distributed/job/signal-watch.js';
-import { option, ShardlineError } from '../native/index.js';
+import { messageOf, option, ShardlineError } from '../native/index.js';
 import { usesAdapter } from '../options/model-options.js';
 import type { TrainSettings } from '../options/options.js';
 import { capture, captureAsync, type PendingRecord } from '../records/capture.js';
 import type { CaptureOptions, RecordContents } from '../records/contents.js';
 import type { Reporter } from '../reporters/events.js';
+import { RolloutError } from '../rollouts/episode.js';
 import { scope } from '../tensor/index.js';
 import type { CheckpointState } from './checkpoint-state.js';
 import { isIoError, Outage } from './outage.js';
@@ -42,6 +43,7 @@ export class Checkpointer implements Disposable {
   #latest: string | undefined;
   #isLatestSuspect = false;
   #isWanted = false;
+  #hasStopped = false;
   #savedAt = performance.now();
 
   constructor(
@@ -80,6 +82,14 @@ export class Checkpointer implements Disposable {
       const path = this.#prepare(moment);
       if (path) this.#pending = scope(() => captureAsync(path, this.#contentsOf(moment), this.#options));
     });
+  }
+
+  /** For an error that ends a run between two waves. One from sampling is on all ranks alike, so they can still save. */
+  async endWith(error: unknown, moment: () => Moment): Promise<never> {
+    if (error instanceof Interrupted && !this.#hasStopped) await this.#stop(moment(), error.status);
+    if (!(error instanceof RolloutError && this.settings.checkpoints)) throw error;
+    await this.saveNow(moment());
+    throw new RolloutError(`${messageOf(error)}. The run is saved, and goes on with ${option('resume')}`);
   }
 
   /** Returns once this moment's checkpoint is committed. */
@@ -133,6 +143,7 @@ export class Checkpointer implements Disposable {
   }
 
   async #stop(moment: Moment, status: number): Promise<never> {
+    this.#hasStopped = true;
     await this.saveNow(moment);
     await this.persist(() => this.folder.stop());
     const sequel = this.settings.checkpoints

@@ -57,10 +57,15 @@ export class TrainingLoop {
     const { mesh, settings, prepared } = runner;
     using trace = settings.profile ? new Trace(settings.out, mesh.world.rank) : undefined;
     if (prepared.objective.sample) checkpointer.folder.rewindSamples(runner.step + (runner.samples ? 1 : 0));
-    await this.#evaluate();
-    while (runner.step < this.facts.steps) {
-      await this.#takeStep((name, body) => (trace ? trace.span(name, body) : body()));
+    prepared.signals = checkpointer.controls.signals;
+    try {
       await this.#evaluate();
+      while (runner.step < this.facts.steps) {
+        await this.#takeStep((name, body) => (trace ? trace.span(name, body) : body()));
+        await this.#evaluate();
+      }
+    } catch (error) {
+      await checkpointer.endWith(error, () => this.moment());
     }
     await this.#checkResult();
   }
