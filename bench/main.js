@@ -6,6 +6,7 @@ import { parseArgs } from 'node:util';
 import { native } from '../dist/native/index.js';
 import { benchCheckpoint } from './cpu/checkpoint.js';
 import { benchComm } from './cpu/comm.js';
+import { benchDecode } from './cpu/decode.js';
 import { benchOptimizer } from './cpu/optimizer.js';
 import { benchReproducible } from './cpu/reproducible.js';
 import { benchScaling } from './cpu/scaling.js';
@@ -21,6 +22,7 @@ const BENCHMARKS = {
   length: benchLength,
   optimizer: benchOptimizer,
   qlora: benchQlora,
+  decode: benchDecode,
   checkpoint: benchCheckpoint,
   comm: benchComm,
   scaling: benchScaling,

@@ -51,6 +51,7 @@ export { type GenerateOptions, generate } from './models/generation/generate.js'
 export { Sampler, type SamplerOptions } from './models/generation/sampler.js';
 export type { SamplingOptions } from './models/generation/sampling.js';
 export type { Sequence, SequenceOptions, Turn, TurnOptions } from './models/generation/sequence.js';
+export { type AnswerPiece, type GenerateManyOptions, generateMany } from './models/generation/stream.js';
 export type { Head as DecoderHead } from './models/head.js';
 export type { Input as DecoderEmbedding } from './models/input.js';
 export { type LoadDecoderOptions, loadDecoder } from './models/load.js';

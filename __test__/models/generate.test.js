@@ -2,7 +2,6 @@ import { writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import ava from 'ava';
 import { generate, loadDecoder, memoryUse, scope, tensor } from '../../dist/index.js';
-import { pickToken } from '../../dist/models/generation/sampling.js';
 import { GenerationState } from '../../dist/nn/mixers/generation-state.js';
 import { assertNear, CASES, expectedOf, fixturePath, logitsOf, open, variantOf } from './support.js';
 
@@ -61,30 +60,6 @@ test('a text ends before an EOS or stop token, or when the positions are full', 
   t.deepEqual(sample(await open(t, folder)), before);
   t.deepEqual(sample(decoder, { maxNewTokens: 0 }), []);
   t.is(sample(await open(t, fixturePath('gpt2')), { maxNewTokens: Infinity }).length, 32 - PROMPT.length);
-});
-
-test('temperature, top-k and top-p give each token its share of the draws', (t) => {
-  const logits = Float32Array.from([0.1, 0.4, 0, 0.2, 0.3], (probability) => Math.log(probability) + 7);
-  const DRAWS = 1000;
-  for (const [options, weights] of [
-    [{}, [0, 1, 0, 0, 0]],
-    [{ temperature: 1 }, [1, 4, 0, 2, 3]],
-    [{ temperature: 0.5 }, [1, 16, 0, 4, 9]],
-    [{ temperature: 1e-30 }, [0, 1, 0, 0, 0]],
-    [{ temperature: 1, topK: 2 }, [0, 4, 0, 0, 3]],
-    [{ temperature: 1, topK: 99 }, [1, 4, 0, 2, 3]],
-    [{ temperature: 1, topP: 0.75 }, [0, 4, 0, 2, 3]],
-    [{ temperature: 1, topP: 0.01 }, [0, 1, 0, 0, 0]],
-    [{ temperature: 1, topK: 3, topP: 0.75 }, [0, 4, 0, 0, 3]],
-    [{ temperature: 0.5, topP: 0.75 }, [0, 16, 0, 0, 9]],
-  ]) {
-    const counts = weights.map(() => 0);
-    for (let draw = 0; draw < DRAWS; draw++) counts[pickToken(logits, options, (draw + 0.5) / DRAWS)]++;
-    const total = weights.reduce((a, b) => a + b);
-    const fits = counts.every((count, token) => Math.abs(count - (DRAWS * weights[token]) / total) < 1);
-    t.true(fits, `${JSON.stringify(options)} gives ${counts}`);
-  }
-  t.throws(() => pickToken(Float32Array.of(1, NaN), {}, 0), { code: 'model', message: /NaN/ });
 });
 
 test('a sample depends on its seed, and each token has a draw of its own', async (t) => {

@@ -11,6 +11,7 @@ import { plan } from '../../dist/jobs/plan/index.js';
 import { GenerationState } from '../../dist/nn/mixers/generation-state.js';
 import { assertShardsMatch, gradientShards } from '../distributed/support.js';
 import { writeConfig } from '../jobs/plan-cases.js';
+import { episodesOf, inTraining, REQUESTS, rowsOfPasses } from '../sampling/support.js';
 import { range } from '../support/arrays.js';
 import { runRanks } from '../support/ranks.js';
 import { scratchFolder } from '../support/scratch.js';
@@ -232,6 +233,53 @@ test('tensors that blocks share get their gradients under recomputation, and ser
       const slope = (lossAt(0.01) - lossAt(-0.01)) / 0.02;
       assertNear(t, [slope], [ops.sum(ops.square(gradient)).item()], weight.path, 0.01);
     });
+  }
+});
+
+test('a mixer or a block that does not batch samples many sequences, and sees whole documents in a group', async (t) => {
+  sl.registerFamily(SHARING);
+  const requests = REQUESTS.slice(3, 8).map((request) => ({ ...request, maxTokens: 6 }));
+  for (const [config, rowsAtOnce] of [
+    [CONFIG, 4],
+    [{ model_type: 'sharing' }, 1],
+  ]) {
+    const decoder = await newDecoder(t, config);
+    const rows = rowsOfPasses(decoder);
+    const episodes = await episodesOf(new sl.Sampler(decoder, { passTokens: 1, maxSequences: 4 }), requests);
+    t.is(Math.max(...rows), rowsAtOnce);
+    t.deepEqual(await episodesOf(new sl.Sampler(decoder, { passTokens: 1, maxSequences: 1 }), requests), episodes);
+    for (const episode of episodes.filter(({ sampled }) => sampled.length > 0))
+      assertNear(t, episode.logProbabilities, inTraining(decoder, episode), 'log-probabilities');
+    logitsOf(decoder, [DOCUMENTS[0], DOCUMENTS[0]], { groups: [2] });
+    t.is(rows.at(-1), 10);
+  }
+});
+
+test('a class says that it batches, which a subclass with a forward pass of its own must say again', async (t) => {
+  const batching = (Class) =>
+    class extends Class {
+      static batches = true;
+    };
+  class Overriding extends nn.Attention {
+    forward(x, documents) {
+      return super.forward(x, documents);
+    }
+  }
+  for (const [Mixer, expected] of [
+    [class extends nn.Attention {}, 5],
+    [Overriding, 10],
+    [batching(Overriding), 5],
+  ]) {
+    const [attentionNorm, feedForwardNorm] = [new nn.Norm(WIDTH), new nn.Norm(WIDTH)];
+    const parts = { attention: new Mixer(WIDTH, { heads: 2 }), feedForward: new nn.FeedForward(WIDTH, { width: 4 }) };
+    const layers = [new nn.PreNormBlock({ ...parts, attentionNorm, feedForwardNorm })];
+    sl.registerFamily({ ...SHARING, build: (config) => ({ ...SHARING.build(config), layers }) });
+    const decoder = await newDecoder(t, { model_type: 'sharing' });
+    const rows = rowsOfPasses(decoder);
+    logitsOf(decoder, [DOCUMENTS[0], DOCUMENTS[0]], { groups: [2] });
+    t.deepEqual(rows, [expected]);
+    for (const episode of await episodesOf(new sl.Sampler(decoder), REQUESTS.slice(6, 8)))
+      t.deepEqual(episode.logProbabilities, inTraining(decoder, episode));
   }
 });
 

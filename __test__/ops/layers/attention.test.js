@@ -1,8 +1,9 @@
 import test from 'ava';
+import { native } from '../../../dist/native/index.js';
 import { defaultDevice } from '../../../dist/tensor/device.js';
 import { backward, tensor } from '../../../dist/tensor/index.js';
-import { add, indexSelect, mul, sigmoid, slice, softmax, sub, sum } from '../../../dist/tensor/ops/general.js';
-import { attention, attentionWithLogSumExp, rowKeys } from '../../../dist/tensor/ops/layers.js';
+import { add, full, indexSelect, mul, sigmoid, slice, softmax, sub, sum } from '../../../dist/tensor/ops/general.js';
+import { attention, attentionWithLogSumExp, randomNormal, rowKeys } from '../../../dist/tensor/ops/layers.js';
 import { matmul } from '../../../dist/tensor/ops/matmul.js';
 import { range } from '../../support/arrays.js';
 import { attentionCase, calling, offsets, reference } from '../../support/op-attention.js';
@@ -67,6 +68,30 @@ opTable([
     reference: (inputs) => reference(inputs)[1],
   },
 ]);
+
+for (const [dtype, size] of [
+  ['f32', 5],
+  ['bf16', 64],
+  ['f16', 72],
+]) {
+  test.serial(`keys in a cache give the bits of the same keys side by side, in ${dtype}`, (t) => {
+    const [room, keyBoundaries] = [211, [0, 3, 3, 110]];
+    const draw = (shape, seed) => randomNormal(shape, { key: BigInt(seed), dtype });
+    const [q, k, v] = [draw([4, 4, size], 1), draw([110, 2, size], 2), draw([110, 2, size + 8], 3)];
+    const cacheRows = tensor(Int32Array.from(range(110), (key) => (37 * key) % room));
+    const [keys, values] = [k, v].map((x) => {
+      const cache = full(x.shape.with(0, room), Number.NaN, x);
+      native.storeInCache(cache.handle, cacheRows.handle, x.handle);
+      return cache;
+    });
+    const options = { boundaries: [0, 3, 3, 4], keyBoundaries, window: 100 };
+    const read = (results) => results.map((result) => result.toArray());
+    const cached = (rows) => attentionWithLogSumExp(q, keys, values, { ...options, cacheRows: rows });
+    t.deepEqual(read(cached(cacheRows)), read(attentionWithLogSumExp(q, k, v, options)));
+    t.throws(() => cached(tensor(new Int32Array(110).fill(room))), { code: 'index' });
+    t.throws(() => native.storeInCache(k.handle, cacheRows.handle, v.handle), { code: 'shape' });
+  });
+}
 
 test('attentions over the earlier keys and over the own ones join to the whole, with its gradients', (t) => {
   const [tokens, own] = [120, 30];

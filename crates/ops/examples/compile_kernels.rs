@@ -20,7 +20,12 @@ fn modules(capability: i32) -> impl Iterator<Item = String> {
     };
     let card = Card { wgmma: capability == HOPPER, shared_limit: shared_kib << 10 };
     let forms = HEADS.map(Form::plain).into_iter().flat_map(|plain| {
-        [plain, Form { drops: true, ..plain }, Form { dtype: DType::F16, causal: false, caps: true, ..plain }]
+        [
+            plain,
+            Form { cached: true, ..plain },
+            Form { drops: true, ..plain },
+            Form { dtype: DType::F16, causal: false, caps: true, ..plain },
+        ]
     });
     MODULES.iter().map(|(name, _)| name.to_string()).chain(forms.flat_map(move |form| form.modules(card)))
 }

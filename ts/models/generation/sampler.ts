@@ -145,11 +145,13 @@ export class Sampler implements Disposable {
     scheduler[Symbol.dispose]();
   }
 
-  /** Ends all turns, closes all sequences, and frees the cache. */
+  /** Ends all turns, closes all sequences, and frees the cache. A `serve` goes on until the other ranks are done. */
   dispose(): void {
     this.#isDisposed = true;
     this.#refusal = { error: new ShardlineError('state', 'this sampler was disposed of') };
-    this.#scheduler[Symbol.dispose]();
+    this.#scheduler.close();
+    // Ranks let go of whole weights together, which a `serve` does when it ends.
+    if (!this.#isServing) this.#scheduler.clear();
   }
 
   /** Calls `dispose`, for `using`. */

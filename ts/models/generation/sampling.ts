@@ -1,6 +1,5 @@
-import { ShardlineError } from '../../native/index.js';
-import type { Tensor } from '../../tensor/index.js';
-import { div, logSoftmax } from '../../tensor/ops/general.js';
+import { native } from '../../native/index.js';
+import { Tensor } from '../../tensor/index.js';
 
 /** How the next token is chosen from its logits. */
 export interface SamplingOptions {
@@ -14,47 +13,6 @@ export interface SamplingOptions {
   readonly repetitionPenalty?: number;
 }
 
-const total = (weights: Float64Array): number => weights.reduce((sum, weight) => sum + weight, 0);
-
-/** The least weight that top-k and top-p keep. Tokens that tie with it stay too. */
-function cutoff(weights: Float64Array, topK: number, topP: number): number {
-  if (topK === 0 && topP === 1) return 0;
-  const best = weights.toSorted().subarray(-topK).reverse();
-  let needed = topP * total(best);
-  for (const weight of best) {
-    needed -= weight;
-    if (needed <= 0) return weight;
-  }
-  return best.at(-1) ?? 0;
-}
-
-export function penalized(logits: Float32Array, seen: Iterable<number>, penalty = 1): Float32Array {
-  for (const token of seen) {
-    const logit = logits[token] ?? 0;
-    logits[token] = logit < 0 ? logit * penalty : logit / penalty;
-  }
-  return logits;
-}
-
-/** Picks a token from its logits. `draw` is uniform in [0, 1). */
-export function pickToken(logits: Float32Array, options: SamplingOptions, draw: number): number {
-  const { temperature = 0, topK = 0, topP = 1 } = options;
-  const highest = logits.reduce((most, logit) => Math.max(most, logit), -Infinity);
-  if (!Number.isFinite(highest)) {
-    throw new ShardlineError('model', `the model's logits include ${highest}, so its weights have probably diverged`);
-  }
-  if (temperature === 0) return logits.indexOf(highest);
-  const weights = new Float64Array(logits).map((logit) => Math.exp((logit - highest) / temperature));
-  const least = cutoff(weights, topK, topP);
-  const kept = weights.map((weight) => (weight >= least ? weight : 0));
-  let left = draw * total(kept);
-  const token = kept.findIndex((weight) => {
-    left -= weight;
-    return left < 0;
-  });
-  return token >= 0 ? token : logits.indexOf(highest);
-}
-
 /** How one row's token is chosen. */
 export interface Draw {
   readonly options: SamplingOptions;
@@ -66,20 +24,17 @@ export interface Draw {
 
 export interface Choice {
   readonly token: number;
+  /** After the temperature alone. It is NaN if the logits give no distribution. */
   readonly logProbability: number;
 }
 
+/** Takes f32 [rows, vocabulary]. Only the choices leave the device. */
 export function chooseTokens(logits: Tensor, draws: readonly Draw[]): Choice[] {
-  return draws.map(({ options, seen, uniform }, row) => {
-    const own = logits.view(row * logits.dim(1), [logits.dim(1)]);
-    const values = own.read() as Float32Array;
-    if (!values.every((logit) => logit < Infinity)) return { token: 0, logProbability: Number.NaN };
-    const token = pickToken(penalized(values, new Set(seen), options.repetitionPenalty), options, uniform);
-    return {
-      token,
-      logProbability: logSoftmax(div(own, options.temperature || 1), 0)
-        .view(token, [])
-        .item(),
-    };
+  const settings = draws.map(({ options, seen, uniform }) => {
+    const { temperature = 0, topK = 0, topP = 1, repetitionPenalty: penalty = 1 } = options;
+    return { temperature, topK, topP, penalty, seen: Float64Array.from(penalty === 1 ? [] : seen), uniform };
   });
+  using chosen = new Tensor(native.sampleTokens(logits.handle, settings));
+  const values = chosen.read() as Float64Array;
+  return draws.map((_, row) => ({ token: values[2 * row] as number, logProbability: values[2 * row + 1] as number }));
 }

@@ -125,8 +125,13 @@ export class Scheduler implements Host, Disposable {
     for (const sequence of [...this.#open.keys()]) sequence.fail(error);
   }
 
-  [Symbol.dispose](): void {
+  /** Closes all sequences, and ends their turns. */
+  close(): void {
     for (const sequence of [...this.#open.keys()]) sequence[Symbol.dispose]();
+  }
+
+  [Symbol.dispose](): void {
+    this.close();
     this.clear();
   }
 

@@ -7,21 +7,52 @@ function overlap(text: string, stop: string): number {
   return length;
 }
 
-/** The text of some tokens as they come, up to the first of `stops`. A piece is empty while its text is held back. */
+/** The text of tokens as they come, up to the first of `stops`. */
+export class TextUntil {
+  #held = '';
+
+  constructor(
+    readonly stream: DecodeStream,
+    readonly stops: readonly string[],
+  ) {}
+
+  /** Whether a stop has come. No more tokens should. */
+  get isStopped(): boolean {
+    return this.#firstStop() < Infinity;
+  }
+
+  /** The text that can no longer be part of a stop. */
+  push(token: number): string {
+    const held = this.#held + this.stream.push(token);
+    this.#held = held;
+    if (this.isStopped) return '';
+    const safe = held.length - Math.max(0, ...this.stops.map((stop) => overlap(held, stop)));
+    this.#held = held.slice(safe);
+    return held.slice(0, safe);
+  }
+
+  /** The rest, after the last token. */
+  flush(): string {
+    this.#held += this.stream.flush();
+    return this.#held.slice(0, this.#firstStop());
+  }
+
+  #firstStop(): number {
+    return Math.min(...this.stops.map((stop) => this.#held.indexOf(stop)).filter((at) => at >= 0));
+  }
+}
+
+/** All pieces of a `TextUntil`. One is empty while its text is held back. */
 export function* textUntil(
   tokens: Iterable<number>,
   stream: DecodeStream,
   stops: readonly string[],
 ): Generator<string, void> {
-  let held = '';
-  const firstStop = (): number => Math.min(...stops.map((stop) => held.indexOf(stop)).filter((at) => at >= 0));
+  const text = new TextUntil(stream, stops);
   for (const token of tokens) {
-    held += stream.push(token);
-    if (firstStop() < Infinity) break;
-    const safe = held.length - Math.max(0, ...stops.map((stop) => overlap(held, stop)));
-    yield held.slice(0, safe);
-    held = held.slice(safe);
+    const piece = text.push(token);
+    if (text.isStopped) break;
+    yield piece;
   }
-  held += stream.flush();
-  yield held.slice(0, firstStop());
+  yield text.flush();
 }

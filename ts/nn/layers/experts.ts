@@ -106,7 +106,7 @@ export interface MixtureOptions {
   /** Between each expert's two layers. With a shared expert, it must be a name. */
   readonly activation: ExpertActivation;
   /** Sigmoid scoring gets a frozen bias, which only decides the choice of experts, and a router that stays in f32. */
-  readonly routing: Omit<RouteOptions, 'bias'>;
+  readonly routing: Omit<RouteOptions, 'bias' | 'given'>;
   /** An expert that every row goes through. If `gated`, a learned sigmoid weights its output. */
   readonly shared?: { readonly width: number; readonly gated: boolean };
   /** Where the router differs from the style's layers without a bias. */
@@ -191,7 +191,7 @@ export class MixtureOfExperts extends Module<[x: Tensor, keys?: RowKeys], { outp
   protected choose(x: Tensor, keys?: RowKeys): Choice {
     const routerType = this.router.weight.typeIn(x.dtype);
     const logits = this.router.call(routerType === x.dtype ? x : ops.cast(x, routerType), keys);
-    return route(logits, { ...this.options.routing, bias: this.routerBias?.value });
+    return route(logits, { ...this.options.routing, bias: this.routerBias?.value, given: keys?.experts });
   }
 
   /** The second half: the weighted sum of the chosen experts' outputs, and the shared one's. */

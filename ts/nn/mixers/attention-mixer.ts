@@ -45,11 +45,8 @@ export abstract class AttentionMixer<
    * In generation, keeps these keys and values, and returns them after the earlier ones. Otherwise it returns just them.
    * In a class that `batches`, the results are only for `attend`, in this layer or a later one.
    */
-  protected withEarlier(
-    key: Tensor,
-    value: Tensor,
-    { state, whole }: Documents,
-  ): readonly [key: Tensor, value: Tensor] {
+  protected withEarlier(key: Tensor, value: Tensor, documents: Documents): readonly [key: Tensor, value: Tensor] {
+    const { state, whole } = documents;
     if (whole?.cache) return whole.cache.store(this, whole.places, key, value);
     const own = state?.of(this);
     return own ? [own.append('keys', key), own.append('values', value)] : [key, value];
@@ -70,8 +67,10 @@ export abstract class AttentionMixer<
     const [{ scale, softcap, causal, window }, { boundaries, keys, whole }] = [this.options, documents];
     const keyBoundaries = this.keyBoundaries(key, documents);
     const options = { boundaries, keyBoundaries, scale, softcap, causal, window, dropout: this.dropout.mask(keys) };
-    const ofTokens = (x: Tensor): Tensor => (whole ? indexSelect(x, 0, whole.rows) : x);
-    const [heads, logSumExp] = attentionWithLogSumExp(query, ofTokens(key), ofTokens(value), options);
+    const [heads, logSumExp] =
+      whole && !whole.cache
+        ? attentionWithLogSumExp(query, indexSelect(key, 0, whole.rows), indexSelect(value, 0, whole.rows), options)
+        : attentionWithLogSumExp(query, key, value, { ...options, cacheRows: whole?.rows });
     return [heads.reshape([heads.dim(0), heads.dim(1) * heads.dim(2)]), logSumExp];
   }
 }

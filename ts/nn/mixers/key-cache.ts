@@ -30,15 +30,8 @@ export class KeyCache {
   store(mixer: object, rows: Tensor, key: Tensor, value: Tensor): readonly [keys: Tensor, values: Tensor] {
     const before = this.#tensors.get(mixer);
     const [keys, values] = before?.[0].dim(0) === this.#rows ? before : this.#grow(mixer, key, value);
-    for (const [at, row] of rows.toArray().entries()) {
-      for (const [to, from] of [
-        [keys, key],
-        [values, value],
-      ] as const) {
-        const size = from.size / from.dim(0);
-        native.copyInto(to.view(row * size, [size]).handle, from.view(at * size, [size]).handle);
-      }
-    }
+    native.storeInCache(keys.handle, rows.handle, key.handle);
+    native.storeInCache(values.handle, rows.handle, value.handle);
     return [keys.detach(), values.detach()];
   }
 

@@ -106,7 +106,7 @@ function eachAlone(documents: Documents, rows: number): [(x: Tensor) => Tensor, 
   });
 }
 
-/** In generation, a mixer's state of a fixed size for each document, which its op updates in place. `start` makes one. */
+/** @internal In generation, a mixer's state of a fixed size for each document, which its op updates in place. `start` makes one. */
 export function statesOf(mixer: Mixer, { state, whole }: Documents, start: () => Tensor): Tensor[] | undefined {
   return (state ? [state] : whole?.states)?.map((all) => {
     const own = all.of(mixer);

@@ -21,15 +21,17 @@ template <int WIDTH> struct Panel {
   // `columns` is a multiple of 64.
   DEVICE Panel beyond(int columns) const { return {data + columns * 8}; }
 
-  // Starts to fill the panel from a matrix of `rows` × `columns`, and with zeros beyond it.
-  template <int ROWS, int THREADS>
-  DEVICE void fetch(const u16* source, i64 stride, int rows, int columns = WIDTH) const {
+  // Starts to fill the panel from a matrix of `rows` × `columns`, and with zeros beyond it. If `SCATTERED`, the
+  // matrix has these `places` among the rows of `source`.
+  template <int ROWS, int THREADS, bool SCATTERED = false>
+  DEVICE void fetch(const u16* source, i64 stride, int rows, int columns = WIDTH, const int* places = nullptr) const {
     // The threads cover STEP × SPAN elements at a time.
     constexpr int SPAN = WIDTH % 128 ? 64 : 128, PIECES = SPAN / 8, STEP = THREADS / PIECES;
     const int first = threadIdx.x / PIECES, first_column = threadIdx.x % PIECES * 8;
     if (STEP > ROWS && first >= ROWS) return;
     const u16* own = source + (first * stride + first_column);
     EACH(i, (ROWS + STEP - 1) / STEP) {
+      if (SCATTERED && first < rows - i * STEP) own = source + (places[first + i * STEP] * stride + first_column);
       EACH(j, WIDTH / SPAN) {
         const bool present = first < rows - i * STEP && first_column + j * SPAN < columns;
         u16* target = at(first, first_column) + i * STEP * WIDTH + j * SPAN * 8;

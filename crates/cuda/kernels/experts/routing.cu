@@ -67,7 +67,8 @@ DEVICE float weight_divisor(const Router& router, const float* scores, const int
   return sum + router.sum_floor;
 }
 
-KERNEL(32) route(Router router, Array logits, Array bias, int* experts, float* weights, float* probabilities) {
+KERNEL(32) route(Router router, Array logits, Array bias, const int* given, int* experts, float* weights,
+                 float* probabilities) {
   float *scores = shared<float>(), *ranks = scores + router.experts;
   const float total = score_row(router, logits, scores);
   EACH_OWN(e, router.experts) {
@@ -78,7 +79,8 @@ KERNEL(32) route(Router router, Array logits, Array bias, int* experts, float* w
   const i64 first = (i64)blockIdx.x * router.top_k;
   for (int j = 0; j < router.top_k; j++) {
     const int expert = take_best(ranks, router.experts).index;
-    if (lane_index() == 0) experts[first + j] = expert;
+    const bool is_given = given && (u32)given[first + j] < (u32)router.experts;
+    if (lane_index() == 0) experts[first + j] = is_given ? given[first + j] : expert;
   }
   __syncwarp();
   const float divisor = weight_divisor(router, scores, experts + first);

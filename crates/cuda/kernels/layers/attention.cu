@@ -37,15 +37,14 @@ struct RowSum {
     EACH_COLUMN(column, size) sums[column] = 0;
   }
 
-  // sums = keep · sums + Σ lane's weight · row `first + lane · step` of `rows`, over `count` lanes.
-  DEVICE void add(float keep, float weight, Array rows, i64 first, int step, int count) const {
+  // sums = keep · sums + Σ lane's weight · row `row_of(lane)` of `rows`, over `count` lanes.
+  template <class RowOf> DEVICE void add(float keep, float weight, Array rows, int count, RowOf row_of) const {
     __syncwarp();
     shared<float>()[lane_index()] = weight;
     __syncwarp();
     EACH_COLUMN(column, size) {
       float sum = 0;
-      for (int i = 0; i < count; i++)
-        sum = fmaf(shared<float>()[i], load<float>(rows, (first + i * step) * size + column), sum);
+      for (int i = 0; i < count; i++) sum = fmaf(shared<float>()[i], load<float>(rows, row_of(i) * size + column), sum);
       sums[column] = fmaf(sums[column], keep, sum);
     }
   }
@@ -65,16 +64,22 @@ KERNEL(32) attention_forward(Attention a, Array out, float* log_sums) {
   float greatest = -FLOAT_MAX, total = 0;
   for (int first = start; first < end; first += 32) {
     const int key = first + lane_index();
-    const float score = key < end ? score_of(a, row, a.key_row(tile, key, key_head)).value : -infinity();
+    const float score = key < end ? score_of(a, row, a.stored_row(tile, key, key_head)).value : -infinity();
     const float raised = fmaxf(greatest, warp_fold(score, Greatest())), keep = expf(greatest - raised);
     const float power = expf(score - raised);
     greatest = raised, total = fmaf(total, keep, power);
     const float weight = a.streams ? power * a.kept(tile, query, head, key) : power;
-    mixed.add(keep, weight, a.v, a.key_row(tile, first, key_head), a.key_heads, least(32, end - first));
+    mixed.add(keep, weight, a.v, least(32, end - first), [&](int i) { return a.stored_row(tile, first + i, key_head); });
   }
   total = warp_fold(total, Sum());
   mixed.write(out, row, start < end ? 1 / total : 0);
   if (lane_index() == 0) log_sums[row] = greatest + logf(total);
+}
+
+// Writes `count` elements, in rows of `width`, to those rows of a cache.
+KERNEL(256) attention_store(Array x, i64 count, i64 width, const int* rows, Array cache) {
+  const i64 index = thread_index();
+  if (index < count) store(cache, rows[index / width] * width + index % width, load<float>(x, index));
 }
 
 // Copies rows of a half type into rows of another size, with zeros after them.
@@ -116,7 +121,7 @@ KERNEL(32) attention_queries(Attention a, Gradients g) {
   for (int first = start; first < end; first += 32) {
     const int key = first + lane_index();
     const float slope = key < end ? pair_of(a, g, tile, query, head, key, statistics).slope : 0;
-    dq.add(1, slope, a.k, a.key_row(tile, first, head / a.group()), a.key_heads, least(32, end - first));
+    dq.add(1, slope, a.k, least(32, end - first), [&](int i) { return a.key_row(tile, first + i, head / a.group()); });
   }
   dq.write(g.dq, row, a.scale);
 }
@@ -131,8 +136,9 @@ KERNEL(32) attention_keys(Attention a, Gradients g) {
     for (int first = start; first < end; first += 32) {
       const int query = first + lane_index();
       const Pair pair = query < end ? pair_of(a, g, tile, query, head, key, *g.of(tile, query, head)) : Pair{0, 0};
-      dk.add(1, pair.slope, a.q, a.query_row(tile, first, head), a.heads, least(32, end - first));
-      dv.add(1, pair.weight, g.dout, a.query_row(tile, first, head), a.heads, least(32, end - first));
+      const auto row_of = [&](int i) { return a.query_row(tile, first + i, head); };
+      dk.add(1, pair.slope, a.q, least(32, end - first), row_of);
+      dv.add(1, pair.weight, g.dout, least(32, end - first), row_of);
     }
   }
   dk.write(g.dk, a.key_row(tile, key, key_head), a.scale);

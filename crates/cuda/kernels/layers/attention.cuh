@@ -18,6 +18,8 @@ struct Tile {
 struct Attention {
   Array q, k, v;
   const Tile* tiles;
+  // Each key's row in `k` and `v`, or null unless those are a cache.
+  const int* cache_rows;
   // [tokens, heads], or null without dropout.
   const Stream* streams;
   Dropout dropout;
@@ -35,6 +37,10 @@ struct Attention {
   }
   DEVICE i64 key_row(const Tile& tile, int key, int key_head) const {
     return (tile.key_start + key) * key_heads + key_head;
+  }
+  // The same for a forward pass, whose keys may lie in a cache.
+  DEVICE i64 stored_row(const Tile& tile, int key, int key_head) const {
+    return cache_rows ? (i64)cache_rows[tile.key_start + key] * key_heads + key_head : key_row(tile, key, key_head);
   }
 
   // The keys that `count` queries from `first` on see, and the queries that see `count` keys.

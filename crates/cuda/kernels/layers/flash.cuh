@@ -3,6 +3,7 @@
 // Note: variants. A kernel is compiled for one form of attention, whose constants the host chooses and declares:
 //   TYPE, SIZE, VALUE_SIZE   a half type, and the heads' sizes, which are multiples of 8
 //   CAUSAL, CAPS, DROPS      whether it is causal, has a cap, and has dropout
+//   CACHED                   whether a table gives each key's row
 //   OWNS_KEYS                whether a block owns keys or queries
 //   ROWS, PASSING            the rows that a block owns, and those that pass at a time
 //   WIDTH, VALUE_WIDTH       the panels' widths, with zeros after the heads
@@ -34,6 +35,12 @@ template <int COLUMNS, int PADDED> struct Heads : Panel<PADDED> {
     this->template fetch<COUNT, THREADS>(&at<u16>(source, first * COLUMNS), (i64)heads * COLUMNS, rows, COLUMNS);
   }
 
+  // The same for one head of these `places` among a cache's rows.
+  template <int COUNT> DEVICE void gather(Array cache, const int* places, int head, int heads, int rows) const {
+    const u16* source = &at<u16>(cache, head * COLUMNS);
+    this->template fetch<COUNT, THREADS, true>(source, (i64)heads * COLUMNS, rows, COLUMNS, places);
+  }
+
   DEVICE Panel<PADDED> share() const { return this->beyond(share_index() * SHARE); }
 
   // Writes this share's columns of a result, by way of the panel.
@@ -58,6 +65,10 @@ template <int COUNT> struct Side {
   DEVICE void fill(Array first, Array second, i64 row, int heads, int rows) const {
     scoring.template fill<COUNT>(first, row, heads, rows);
     valued.template fill<COUNT>(second, row, heads, rows);
+  }
+  DEVICE void gather(Array first, Array second, const int* places, int head, int heads, int rows) const {
+    scoring.template gather<COUNT>(first, places, head, heads, rows);
+    valued.template gather<COUNT>(second, places, head, heads, rows);
   }
 };
 

@@ -18,7 +18,11 @@ KERNEL(THREADS, RESIDENT) flash_forward(Attention a, Array out, float* log_sums)
   const auto keys_in = [&](int stage) { return Side<PASSING>(q.below(ROWS).data + stage * Side<PASSING>::ELEMENTS); };
   const auto fetch = [&](int stage, int first) {
     if (first >= range.end) return;
-    keys_in(stage).fill(a.k, a.v, first_key + (i64)first * a.key_heads, a.key_heads, range.end - first);
+    if constexpr (CACHED)
+      keys_in(stage).gather(a.k, a.v, a.cache_rows + tile.key_start + first, head / a.group(), a.key_heads,
+                            range.end - first);
+    else
+      keys_in(stage).fill(a.k, a.v, first_key + (i64)first * a.key_heads, a.key_heads, range.end - first);
     commit_copies();
   };
   const bool has_keys = CAUSAL || range.start < range.end;

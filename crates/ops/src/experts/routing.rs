@@ -75,7 +75,14 @@ pub struct RouteBackward<'a> {
 
 pub(crate) trait RoutingKernels {
     /// Experts are ranked by score plus `bias`. The lower index wins a tie, and NaN ranks as minus infinity.
-    fn route(&self, router: Router, logits: &Tensor, bias: Option<&Tensor>, out: &Routing) -> Result<()>;
+    fn route(
+        &self,
+        router: Router,
+        logits: &Tensor,
+        bias: Option<&Tensor>,
+        given: Option<&Tensor>,
+        out: &Routing,
+    ) -> Result<()>;
 
     fn route_backward(&self, router: Router, tensors: &RouteBackward, out: &Tensor) -> Result<()>;
 }
@@ -97,18 +104,27 @@ fn check_router(router: Router, logits: &Tensor) -> Result<[usize; 2]> {
     Ok([tokens, experts])
 }
 
-pub fn route(settings: RouterSettings, logits: &Tensor, bias: Option<&Tensor>) -> Result<Routing> {
+/// `given` is i32 `[tokens, top_k]`. Each of its entries that names an expert takes the place of the router's choice.
+pub fn route(
+    settings: RouterSettings,
+    logits: &Tensor,
+    bias: Option<&Tensor>,
+    given: Option<&Tensor>,
+) -> Result<Routing> {
     let router = Router::from(settings);
     let ([tokens, experts], device) = (check_router(router, logits)?, logits.device());
     if let Some(bias) = bias {
         check_operand(OP, "bias", bias, logits, &[experts], &DType::COMPUTE)?;
+    }
+    if let Some(given) = given {
+        check_operand(OP, "experts", given, logits, &[tokens, router.top_k], &[DType::I32])?;
     }
     let out = Routing {
         experts: Tensor::empty(device, &[tokens, router.top_k], DType::I32)?,
         weights: Tensor::empty(device, &[tokens, router.top_k], DType::F32)?,
         probabilities: Tensor::empty(device, &[tokens, experts], DType::F32)?,
     };
-    kernel!(device, route(router, logits, bias, &out))?;
+    kernel!(device, route(router, logits, bias, given, &out))?;
     out.experts.set_bounds(Some((0, experts as i64 - 1)));
     Ok(out)
 }
@@ -232,7 +248,7 @@ mod cpu {
     #[inline(always)]
     fn route_row<V: Vector>(
         router: Router,
-        bias: &[f32],
+        (bias, given): (&[f32], &[i32]),
         row: &mut [f32],
         (experts, weights): (&mut [i32], &mut [f32]),
         [ranks, spare]: [&mut [f32]; 2],
@@ -249,6 +265,11 @@ mod cpu {
         }
         for expert in &mut *experts {
             *expert = take_best::<V>(ranks).0 as i32;
+        }
+        for (expert, &given) in experts.iter_mut().zip(given) {
+            if (given as usize) < row.len() {
+                *expert = given;
+            }
         }
         let divisor = weight_divisor(router, row, experts);
         for (weight, &expert) in weights.iter_mut().zip(&*experts) {
@@ -295,12 +316,19 @@ mod cpu {
         }
     }
 
-    fn row_or_empty(tensor: Option<&Tensor>, token: usize) -> &[f32] {
+    fn row_or_empty<T: bytemuck::Pod>(tensor: Option<&Tensor>, token: usize) -> &[T] {
         tensor.map_or(&[], |tensor| &read(tensor)[elements_of(&(token..token + 1), tensor.shape()[1])])
     }
 
     impl RoutingKernels for Cpu {
-        fn route(&self, router: Router, logits: &Tensor, bias: Option<&Tensor>, out: &Routing) -> Result<()> {
+        fn route(
+            &self,
+            router: Router,
+            logits: &Tensor,
+            bias: Option<&Tensor>,
+            given: Option<&Tensor>,
+            out: &Routing,
+        ) -> Result<()> {
             let (isa, tokens, width, top_k) = (self.isa(), logits.shape()[0], logits.shape()[1], router.top_k);
             let bias = bias.map(|bias| to_f32(self, bias)).transpose()?;
             let bias = bias.as_deref().unwrap_or_default();
@@ -315,8 +343,8 @@ mod cpu {
                 };
                 copy_to_f32(isa, logits, tokens.start * width, rows);
                 let choices = experts.chunks_exact_mut(top_k).zip(weights.chunks_exact_mut(top_k));
-                dispatch!(isa, V => for (row, choices) in rows.chunks_exact_mut(width).zip(choices) {
-                    route_row::<V>(router, bias, row, choices, [ranks, spare]);
+                dispatch!(isa, V => for ((row, choices), token) in rows.chunks_exact_mut(width).zip(choices).zip(tokens) {
+                    route_row::<V>(router, (bias, row_or_empty(given, token)), row, choices, [ranks, spare]);
                 });
             })
         }
@@ -371,10 +399,18 @@ mod cuda {
     }
 
     impl RoutingKernels for Cuda {
-        fn route(&self, router: super::Router, logits: &Tensor, bias: Option<&Tensor>, out: &Routing) -> Result<()> {
+        fn route(
+            &self,
+            router: super::Router,
+            logits: &Tensor,
+            bias: Option<&Tensor>,
+            given: Option<&Tensor>,
+            out: &Routing,
+        ) -> Result<()> {
             let (grid, router) = routing_launch(router, logits);
             let [experts, weights, probabilities] = [&out.experts, &out.weights, &out.probabilities].map(pointer);
-            launch!(self, "routing/route", grid, router, array(logits), array(bias), experts, weights, probabilities)
+            let (logits, bias, given) = (array(logits), array(bias), pointer(given));
+            launch!(self, "routing/route", grid, router, logits, bias, given, experts, weights, probabilities)
         }
 
         fn route_backward(&self, router: super::Router, tensors: &RouteBackward, out: &Tensor) -> Result<()> {

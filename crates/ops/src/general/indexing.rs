@@ -54,6 +54,7 @@ pub fn index_select(x: &Tensor, dim: usize, indices: &Tensor) -> Result<Tensor> 
     if !out.is_empty() {
         kernel!(x.device(), index_select(x, around, indices, &out))?;
     }
+    out.set_bounds(x.bounds());
     Ok(out)
 }
 

@@ -31,12 +31,16 @@ fn compare(trial: &Trial, form: Form) -> Result<()> {
         let (dout, dlog_sums) =
             (random([tokens, heads, value_size])?, trial.random(&[tokens, heads], DType::F32, 1.0)?);
         let row_keys = &Tensor::from_slice(trial.device(), &[tokens], &(0..tokens as i64).collect::<Vec<_>>())?;
+        // 7 shares no factor with either number of keys, so each row comes once.
+        let scattered: Vec<_> = (0..keys as i32).map(|key| 7 * key % keys as i32).collect();
+        let cache_rows = form.cached.then(|| Tensor::from_slice(trial.device(), &[keys], &scattered)).transpose()?;
         let attention = Attention {
             q,
             k,
             v,
             boundaries: &boundaries,
             key_boundaries: &key_boundaries,
+            cache_rows: cache_rows.as_ref(),
             scale: (size as f32).powf(-0.5),
             softcap: form.caps.then_some(1.5),
             causal,
@@ -45,6 +49,9 @@ fn compare(trial: &Trial, form: Form) -> Result<()> {
         };
         trial.compare(format!("{form} and the boundaries {boundaries:?}"), || {
             let [out, log_sums] = attention.forward()?;
+            if form.cached {
+                return Ok(vec![out, log_sums]);
+            }
             let [dq, dk, dv] = attention.backward(&out, &log_sums, &dout, Some(&dlog_sums))?;
             Ok(vec![out, log_sums, dq, dk, dv])
         })?;

@@ -20,9 +20,21 @@ export interface RouteOptions {
   topGroups?: number;
   /** A group scores as its best expert (the default), or as the sum of its best two. */
   groupScore?: 'max' | 'top-two';
+  /** @internal i32 `[tokens, topK]`, to take in place of the best. A row of -1 leaves the choice open. */
+  given?: Tensor;
 }
 
-const OPTIONS = ['topK', 'scoring', 'renormalize', 'scale', 'bias', 'groups', 'topGroups', 'groupScore'] as const;
+const OPTIONS = [
+  'topK',
+  'scoring',
+  'renormalize',
+  'scale',
+  'bias',
+  'groups',
+  'topGroups',
+  'groupScore',
+  'given',
+] as const;
 
 /** What `route` decided. */
 export interface Routing {
@@ -44,7 +56,7 @@ export function route(logits: Tensor, options: RouteOptions): Routing {
     name: 'route',
     inputs: [logits],
     forward: () => {
-      const routed = native.route(settings, logits.handle, bias?.handle);
+      const routed = native.route(settings, logits.handle, bias?.handle, options.given?.handle);
       const output = [
         new Tensor(routed.experts),
         new Tensor(routed.weights),

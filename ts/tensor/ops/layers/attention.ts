@@ -15,6 +15,8 @@ export interface AttentionOptions {
    * `causal: false` and no window, it may have any number of keys.
    */
   keyBoundaries?: ArrayLike<number>;
+  /** @internal i32 `[keys]`: each key's row in `k` and `v`, which are then a cache. There is no gradient. */
+  cacheRows?: Tensor;
   /** What the scores are multiplied by; by default 1 / √size. */
   scale?: number;
   /** Turns each scaled score s into `softcap · tanh(s / softcap)`, as Gemma 2 does. */
@@ -27,7 +29,16 @@ export interface AttentionOptions {
   dropout?: DropoutOptions;
 }
 
-const OPTIONS = ['boundaries', 'keyBoundaries', 'scale', 'softcap', 'causal', 'window', 'dropout'] as const;
+const OPTIONS = [
+  'boundaries',
+  'keyBoundaries',
+  'cacheRows',
+  'scale',
+  'softcap',
+  'causal',
+  'window',
+  'dropout',
+] as const;
 
 /**
  * Attention within each of the packed documents, causal by default. `q` is `[tokens, heads, size]`, `k` is
@@ -64,6 +75,7 @@ export function attentionWithLogSumExp(
     v: v.handle,
     boundaries,
     keyBoundaries,
+    cacheRows: options.cacheRows?.handle,
     scale,
     softcap,
     causal,

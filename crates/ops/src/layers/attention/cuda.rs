@@ -31,6 +31,7 @@ struct Tile {
 struct Attention {
     inputs: [Array; 3],
     tiles: usize,
+    cache_rows: usize,
     streams: usize,
     dropout: Dropout,
     heads: u32,
@@ -72,16 +73,21 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(cuda: &'a Cuda, request: &'a super::Attention<'a>) -> Result<Self> {
-        let super::Attention { q, k, v, causal, softcap, ref dropout, .. } = *request;
+        let super::Attention { q, k, v, causal, softcap, cache_rows, ref dropout, .. } = *request;
         let (rows, heads, sizes) = (q.shape()[0] * q.shape()[1], q.shape()[1], [q.shape()[2], v.shape()[2]]);
         for tensor in [q, k, v] {
             let fits = tensor.shape()[0].max(heads * tensor.shape()[2]) < LONGEST;
             ensure!(fits, Shape, "attention: {tensor:?} is too large; use a smaller microbatch");
         }
         let (dtype, caps, drops) = (q.dtype(), softcap.is_some(), dropout.is_some());
-        let form = Form { dtype, causal, caps, drops, ..Form::plain(sizes) };
-        let kernel =
-            if Form::fits(dtype, sizes) { cuda.kernel_for_variant(&JOB, &form.to_string())? } else { Kernel::General };
+        let form = Form { dtype, causal, caps, drops, cached: cache_rows.is_some(), ..Form::plain(sizes) };
+        // A stand-in for a cache would be a copy of all of it.
+        let is_readable = !form.cached || (form.sizes == sizes && unit_of([k.address(), v.address()]) == 16);
+        let kernel = if Form::fits(dtype, sizes) && is_readable {
+            cuda.kernel_for_variant(&JOB, &form.to_string())?
+        } else {
+            Kernel::General
+        };
         let card = Card { wgmma: kernel == Kernel::Wgmma, shared_limit: cuda.shared_limit };
         let stream_table = |dropout: &super::AttentionDropout| {
             let (streams, kernel) = (cuda.empty(&[rows], DType::I64)?, "random/head_streams");
@@ -142,6 +148,7 @@ impl<'a> Call<'a> {
         let attention = Attention {
             inputs: inputs.each_ref().map(array),
             tiles: pointer(&table),
+            cache_rows: pointer(request.cache_rows),
             streams: pointer(self.streams.as_ref()),
             dropout: request.dropout.as_ref().map(|dropout| dropout.rate).unwrap_or_default(),
             heads: q[1] as u32,
@@ -199,5 +206,10 @@ impl AttentionKernels for Cuda {
             launch!(self, kernel, grid, attention, Gradients { arrays, log_sums, statistics, tokens })?;
         }
         written.iter().zip([dq, dk, dv]).try_for_each(|(written, gradient)| call.copy(written, gradient))
+    }
+
+    fn store_in_cache(&self, cache: &Tensor, rows: &Tensor, x: &Tensor) -> Result<()> {
+        let (kernel, width) = ("attention/attention_store", x.len() / rows.len());
+        launch!(self, kernel, Grid::threads(x.len()), array(x), x.len(), width, pointer(rows), array(cache))
     }
 }

@@ -18,6 +18,8 @@ pub struct Form {
     pub causal: bool,
     pub caps: bool,
     pub drops: bool,
+    /// Whether the keys lie in a cache. Such a form has only a forward pass.
+    pub cached: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,7 +58,7 @@ impl Form {
 
     pub fn plain(sizes: [usize; 2]) -> Self {
         let sizes = sizes.map(|size| size.next_multiple_of(PACK));
-        Self { dtype: DType::BF16, sizes, causal: true, caps: false, drops: false }
+        Self { dtype: DType::BF16, sizes, causal: true, caps: false, drops: false, cached: false }
     }
 
     /// Those of most models. They are compiled and tried where a model's own are not known.
@@ -67,23 +69,32 @@ impl Form {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let words: Vec<_> = text.split('_').collect();
         let [dtype, size, value_size, flags @ ..] = &words[..] else { return None };
-        let [noncausal, caps, drops] = FLAGS.map(|flag| flags.contains(&flag));
+        let [noncausal, caps, drops, cached] = FLAGS.map(|flag| flags.contains(&flag));
         let dtype = [DType::BF16, DType::F16].into_iter().find(|one| one.to_string() == *dtype)?;
-        Some(Self { dtype, sizes: [size.parse().ok()?, value_size.parse().ok()?], causal: !noncausal, caps, drops })
+        Some(Self {
+            dtype,
+            sizes: [size.parse().ok()?, value_size.parse().ok()?],
+            causal: !noncausal,
+            caps,
+            drops,
+            cached,
+        })
     }
 
-    /// What the compiler calls the three passes.
-    pub fn modules(self, card: Card) -> [String; 3] {
-        [Pass::Forward, Pass::Queries, Pass::Keys].map(|pass| Layout::new(self, pass, card).module())
+    /// What the compiler calls its passes.
+    pub fn modules(self, card: Card) -> Vec<String> {
+        let passes = [Pass::Forward, Pass::Queries, Pass::Keys].into_iter().take(if self.cached { 1 } else { 3 });
+        passes.map(|pass| Layout::new(self, pass, card).module()).collect()
     }
 }
 
-const FLAGS: [&str; 3] = ["noncausal", "cap", "dropout"];
+const FLAGS: [&str; 4] = ["noncausal", "cap", "dropout", "cached"];
 
 impl fmt::Display for Form {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{}_{}_{}", self.dtype, self.sizes[0], self.sizes[1])?;
-        let mut flags = FLAGS.iter().zip([!self.causal, self.caps, self.drops]).filter(|&(_, is_set)| is_set);
+        let mut flags =
+            FLAGS.iter().zip([!self.causal, self.caps, self.drops, self.cached]).filter(|&(_, is_set)| is_set);
         flags.try_for_each(|(flag, _)| write!(out, "_{flag}"))
     }
 }
@@ -142,12 +153,12 @@ impl Layout {
 
     fn module(&self) -> String {
         let Self { rows, passing, widths: [width, value_width], shares, threads, .. } = *self;
-        let Form { dtype, sizes: [size, value_size], causal, caps, drops } = self.form;
+        let Form { dtype, sizes: [size, value_size], causal, caps, drops, cached } = self.form;
         let (name, dtype, owns_keys) = (self.name(), dtype.to_string().to_uppercase(), self.pass == Pass::Keys);
         format!(
             "{name}<TYPE={dtype},SIZE={size},VALUE_SIZE={value_size},CAUSAL={causal},CAPS={caps},DROPS={drops},\
-             OWNS_KEYS={owns_keys},ROWS={rows},PASSING={passing},WIDTH={width},VALUE_WIDTH={value_width},\
-             SHARES={shares},THREADS={threads}>"
+             CACHED={cached},OWNS_KEYS={owns_keys},ROWS={rows},PASSING={passing},WIDTH={width},\
+             VALUE_WIDTH={value_width},SHARES={shares},THREADS={threads}>"
         )
     }
 

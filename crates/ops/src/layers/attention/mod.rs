@@ -7,7 +7,8 @@ pub mod flash;
 use shardline_core::random::Dropout;
 use shardline_core::{DType, DeviceRef, Result, Tensor, check, ensure};
 
-use crate::support::{check_boundaries, check_same_floats, check_softcap};
+use crate::general::indexing::check_indices;
+use crate::support::{check_boundaries, check_operand, check_same_floats, check_softcap, input_dims};
 
 const OP: &str = "attention";
 
@@ -22,6 +23,8 @@ pub struct Attention<'a> {
     pub boundaries: &'a [usize],
     /// The same for the keys. A document's queries are its last positions.
     pub key_boundaries: &'a [usize],
+    /// i32 `[keys]`: each key's row in `k` and `v`, if those are a cache. Only the forward pass takes it.
+    pub cache_rows: Option<&'a Tensor>,
     pub scale: f32,
     /// Turns a scaled score s into `softcap · tanh(s / softcap)`.
     pub softcap: Option<f32>,
@@ -56,6 +59,8 @@ pub(crate) trait AttentionKernels {
 
     /// Writes every element of the three gradients.
     fn attention_backward(&self, attention: &Attention, gradients: &AttentionGradients) -> Result<()>;
+
+    fn store_in_cache(&self, cache: &Tensor, rows: &Tensor, x: &Tensor) -> Result<()>;
 }
 
 impl Attention<'_> {
@@ -83,6 +88,10 @@ impl Attention<'_> {
         ensure!(scale.is_finite(), Argument, "{OP}: scale is {scale}, but must be finite");
         check_softcap(OP, self.softcap)?;
         ensure!(self.window > 0, Argument, "{OP}: window is 0, but must be at least 1, as a query sees itself");
+        if let Some(rows) = self.cache_rows {
+            check_operand(OP, "cacheRows", rows, q, &[rows.len()], &[DType::I32])?;
+            check_indices(OP, "the cache's row", rows, keys)?;
+        }
         self.check_documents()?;
         let row_keys = self.dropout.as_ref().map(|dropout| dropout.row_keys);
         if let Some(row_keys) = row_keys {
@@ -94,7 +103,12 @@ impl Attention<'_> {
 
     fn check_documents(&self) -> Result<()> {
         check_boundaries(OP, "boundaries", self.boundaries, self.q)?;
-        check_boundaries(OP, "keyBoundaries (by default, boundaries)", self.key_boundaries, self.k)?;
+        check_boundaries(
+            OP,
+            "keyBoundaries (by default, boundaries)",
+            self.key_boundaries,
+            self.cache_rows.unwrap_or(self.k),
+        )?;
         let (given, expected) = (self.key_boundaries.len(), self.boundaries.len());
         ensure!(given == expected, Argument, "{OP}: keyBoundaries has {given} entries, but boundaries has {expected}");
         if !self.causal && self.window == usize::MAX {
@@ -131,6 +145,7 @@ impl Attention<'_> {
         dout: &Tensor,
         dlog_sums: Option<&Tensor>,
     ) -> Result<[Tensor; 3]> {
+        ensure!(self.cache_rows.is_none(), Argument, "{OP}: keys in a cache have no gradient");
         let device = self.check()?;
         check::same_device(OP, self.q, [out, log_sums, dout].into_iter().chain(dlog_sums))?;
         for (name, tensor) in [("the output", out), ("the output's gradient", dout)] {
@@ -158,6 +173,7 @@ pub struct AttentionCall {
     pub v: Tensor,
     pub boundaries: Vec<usize>,
     pub key_boundaries: Vec<usize>,
+    pub cache_rows: Option<Tensor>,
     pub scale: f32,
     pub softcap: Option<f32>,
     pub causal: bool,
@@ -178,7 +194,8 @@ impl AttentionCall {
             Dropout::new(OP, probability).map(|rate| AttentionDropout { rate, key, row_keys })
         });
         let (window, dropout) = (self.window.unwrap_or(usize::MAX), dropout.transpose()?);
-        Ok(Attention { q, k, v, boundaries, key_boundaries, scale, softcap, causal, window, dropout })
+        let cache_rows = self.cache_rows.as_ref();
+        Ok(Attention { q, k, v, boundaries, key_boundaries, cache_rows, scale, softcap, causal, window, dropout })
     }
 }
 
@@ -200,4 +217,18 @@ pub fn attention_backward(
     dlog_sums: Option<&Tensor>,
 ) -> Result<Vec<Tensor>> {
     call.borrowed()?.backward(out, log_sums, dout, dlog_sums).map(Vec::from)
+}
+
+/// Overwrites these different `rows` of `cache [rows, heads, size]` with those of `x`.
+pub fn store_in_cache(cache: &Tensor, rows: &Tensor, x: &Tensor) -> Result<()> {
+    const OP: &str = "storeInCache";
+    let [room, heads, size] = input_dims(OP, "the cache", cache, "[rows, heads, size]")?;
+    check_operand(OP, "rows", rows, cache, &[rows.len()], &[DType::I32])?;
+    check_operand(OP, "x", x, cache, &[rows.len(), heads, size], &[cache.dtype()])?;
+    check_indices(OP, "row", rows, room)?;
+    check::disjoint(OP, cache, [x])?;
+    if !x.is_empty() {
+        kernel!(cache.device(), store_in_cache(cache, rows, x))?;
+    }
+    Ok(())
 }

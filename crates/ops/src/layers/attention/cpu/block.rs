@@ -14,6 +14,7 @@ use shardline_cpu::random::keep_factors;
 use shardline_cpu::simd::{MAX_LANES, Math, Vector, dispatch, write_f32};
 use shardline_cpu::{Cpu, Isa};
 
+use super::cache::Rows;
 use crate::layers::attention::Attention;
 
 pub const QUERIES: usize = 64;
@@ -153,8 +154,9 @@ pub struct Block<'a> {
     score_scale: f32,
     attention: &'a Attention<'a>,
     sizes: Sizes,
-    /// The row of `k` and `v` that has the document's first key for this head, and the number of its keys.
-    key_row: usize,
+    key_head: usize,
+    /// The document's first key, and the number of its keys.
+    first_key: usize,
     pub key_count: usize,
     /// The number of queries, and that number rounded up to whole vectors.
     pub count: usize,
@@ -175,8 +177,8 @@ impl<'a> Block<'a> {
         key_head: usize,
         index: usize,
     ) -> Self {
-        let Arithmetic { isa, score_scale, .. } = arithmetic;
-        let sizes @ Sizes { heads, key_heads, group, .. } = Sizes::of(attention);
+        let Arithmetic { isa, kernel, score_scale, .. } = arithmetic;
+        let sizes @ Sizes { heads, group, .. } = Sizes::of(attention);
         let count = QUERIES.min(document.queries.len() * group - index * QUERIES);
         let (first_token, mut head) = (index * QUERIES / group, index * QUERIES % group);
         let (mut rows, mut distances, mut distance) = ([0; QUERIES], [0.0; QUERIES], 0);
@@ -185,11 +187,26 @@ impl<'a> Block<'a> {
             distances[query] = distance as f32;
             (distance, head) = if head + 1 == group { (distance + 1, 0) } else { (distance, head + 1) };
         }
-        let (key_row, key_count) = (document.keys.start * key_heads + key_head, document.keys.len());
+        let (first_key, key_count) = (document.keys.start, document.keys.len());
         // With more queries than keys, each sees all of them, and positions decide nothing.
         let first = key_count.saturating_sub(document.queries.len()) + first_token;
-        let (last, lanes) = (first + distances[count - 1] as usize, count.next_multiple_of(MAX_LANES));
-        Self { isa, score_scale, attention, sizes, key_row, key_count, count, lanes, rows, first, last, distances }
+        let vector = if kernel.is_some() { MAX_LANES } else { dispatch!(isa, V => V::LANES) };
+        let (last, lanes) = (first + distances[count - 1] as usize, count.next_multiple_of(vector));
+        Self {
+            isa,
+            score_scale,
+            attention,
+            sizes,
+            key_head,
+            first_key,
+            key_count,
+            count,
+            lanes,
+            rows,
+            first,
+            last,
+            distances,
+        }
     }
 
     pub fn rows(&self) -> &[usize] {
@@ -259,8 +276,21 @@ impl<'a> Block<'a> {
     /// A tile of `k` or `v`, as [keys, size].
     pub fn key_rows<'b>(&self, tensor: &'b Tensor, keys: &Range<usize>) -> Matrix<'b> {
         let (size, key_heads) = (Width::of(tensor).size, self.sizes.key_heads);
-        let start = (self.key_row + keys.start * key_heads) * size;
+        let start = ((self.first_key + keys.start) * key_heads + self.key_head) * size;
         Matrix::new(Values::of(tensor), start, [keys.len(), size], key_heads * size)
+    }
+
+    /// Like [`Self::key_rows`], but from a cache it comes by way of `buffer`. `next` is the tile that will be read next.
+    pub fn tile<'b>(
+        &self,
+        own: (&'b Tensor, &Range<usize>),
+        next: (&Tensor, &Range<usize>),
+        buffer: &'b mut [f32],
+    ) -> Matrix<'b> {
+        let Some(all) = self.attention.cache_rows else { return self.key_rows(own.0, own.1) };
+        let (head, rows) = (self.key_head, &read::<i32>(all)[self.first_key..]);
+        let next = Rows { cache: next.0, head, rows: &rows[next.1.clone()] };
+        Rows { cache: own.0, head, rows: &rows[own.1.clone()] }.gather(next, buffer)
     }
 
     /// Turns the products [keys, QUERIES] into scores.

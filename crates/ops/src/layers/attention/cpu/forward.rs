@@ -12,9 +12,11 @@ use shardline_cpu::simd::{Math, Vector, dispatch};
 use super::block::{Arithmetic, Block, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, documents};
 use crate::layers::attention::Attention;
 
-fn buffers(Sizes { key, value, .. }: Sizes) -> [usize; 7] {
+fn buffers(attention: &Attention) -> [usize; 8] {
+    let Sizes { key, value, .. } = Sizes::of(attention);
     let padded = key.padded.max(value.padded);
-    [QUERIES * padded, key.padded * QUERIES, value.padded * QUERIES, KEYS * padded, TILE, TILE, 2 * TILE]
+    let gathered = attention.cache_rows.map_or(0, |_| KEYS * padded);
+    [QUERIES * padded, key.padded * QUERIES, value.padded * QUERIES, KEYS * padded, TILE, TILE, 2 * TILE, gathered]
 }
 
 /// One task is one block of queries.
@@ -22,7 +24,7 @@ pub fn forward(cpu: &Cpu, attention: &Attention, out: &Tensor, log_sums: &Tensor
     let arithmetic = Arithmetic::of(cpu, attention);
     let (pool, sizes, documents) = (cpu.pool(), Sizes::of(attention), documents(attention));
     let tasks = Runs::new(documents.iter().map(|document| document.blocks * sizes.key_heads));
-    let each: usize = buffers(sizes).iter().sum();
+    let each: usize = buffers(attention).iter().sum();
     let mut memory = cpu.scratch(each * pool.threads())?;
     let memory = Output::from_slice(&mut memory);
     pool.run(tasks.total(), |task, worker| {
@@ -48,15 +50,16 @@ unsafe fn attend(
     out: &Tensor,
     log_sums: &Tensor,
 ) {
-    let (Arithmetic { isa, kernel, query_scale, .. }, sizes) = (arithmetic, Sizes::of(attention));
-    let [rows, queries, mixed, left, scores, weights, dropout] = carve(memory, buffers(sizes));
+    let (Arithmetic { isa, kernel, query_scale, .. }, &Attention { k, v, .. }) = (arithmetic, attention);
+    let [rows, queries, mixed, left, scores, weights, dropout, gathered] = carve(memory, buffers(attention));
     let mut multiplier = Multiplier::new(isa, kernel, left);
     let queries = multiplier.prepare(block.gather(attention.q, query_scale, rows).transpose(), queries);
     // A finite start keeps a query that sees no key of its first tile from subtracting infinity from infinity.
     let mut softmax = Softmax { greatest: [f32::MIN; QUERIES], sums: [0.0; QUERIES], corrections: [0.0; QUERIES] };
     let mut written = Ahead::of(block.region(out));
     for (index, keys) in block.key_tiles().enumerate() {
-        multiplier.multiply(block.key_rows(attention.k, &keys), queries, scores, QUERIES, false, take(&mut written));
+        let tile = block.tile((k, &keys), (v, &keys), gathered);
+        multiplier.multiply(tile, queries, scores, QUERIES, false, take(&mut written));
         block.scale_and_cap(&keys, scores);
         let factors = block.keep_factors(&keys, dropout);
         dispatch!(isa, V => softmax.take::<V>(block, &keys, scores, factors));
@@ -64,7 +67,8 @@ unsafe fn attend(
             block.scale_columns(mixed, &softmax.corrections);
         }
         let weights = multiplier.prepare(Matrix::of_floats(scores, [keys.len(), block.lanes], QUERIES), weights);
-        let values = block.key_rows(attention.v, &keys).transpose();
+        let later = keys.end..block.key_count.min(keys.end + KEYS);
+        let values = block.tile((v, &keys), (k, &later), gathered).transpose();
         multiplier.multiply(values, weights, mixed, QUERIES, index > 0, Ahead::default());
     }
     let mut factors = softmax.sums.map(f32::recip);

@@ -8,6 +8,7 @@
 
 mod backward;
 mod block;
+mod cache;
 mod forward;
 
 use shardline_core::{Result, Tensor};
@@ -22,5 +23,10 @@ impl AttentionKernels for Cpu {
 
     fn attention_backward(&self, attention: &Attention, gradients: &AttentionGradients) -> Result<()> {
         backward::backward(self, attention, gradients)
+    }
+
+    fn store_in_cache(&self, cache: &Tensor, rows: &Tensor, x: &Tensor) -> Result<()> {
+        cache::store(self, cache, rows, x);
+        Ok(())
     }
 }

@@ -1,9 +1,9 @@
 // Sequences of two turns with a tool's result between them, and what the training pass makes of their tokens.
 import { setImmediate } from 'node:timers/promises';
 import { noGrad, ops, scope } from '../../dist/index.js';
-import { packed } from './support.js';
+import { packed } from '../models/support.js';
 
-export const TEMPERATURE = 1;
+export const TEMPERATURE = 0.7;
 const PROMPTS = [[3, 9, 4, 1, 7, 7, 2], [5], [8, 2, 11]];
 
 /** Three samples of each prompt, with turns of different lengths. */
@@ -37,14 +37,26 @@ export function inTraining(decoder, { tokens, sampled }) {
     scope(() =>
       noGrad(() => {
         const { hidden } = decoder.call(packed([tokens.slice(0, length)]));
-        const options = { softcap: decoder.head.softcap };
+        const options = { softcap: decoder.head.softcap, temperature: TEMPERATURE };
         const labels = tokens.slice(1, length + 1);
         const losses = decoder.head.project(hidden, (rows, weight) =>
           ops.linearCrossEntropyRows(rows, weight, labels, options),
         );
-        return ops.neg(losses).toArray();
+        return losses.toArray().map((loss) => -loss);
       }),
     );
   const all = upTo(tokens.length - 1);
   return sampled.map((at) => (decoder.differsBetween(at, tokens.length - 1) ? upTo(at) : all)[at - 1]);
 }
+
+/** Counts the rows of each pass from now on. */
+export function rowsOfPasses({ input }) {
+  const [rows, { forward }] = [[], input];
+  input.forward = (tokens, ...rest) => {
+    rows.push(tokens.size);
+    return forward.call(input, tokens, ...rest);
+  };
+  return rows;
+}
+
+export const total = (values) => values.reduce((sum, value) => sum + value, 0);
