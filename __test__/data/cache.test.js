@@ -3,7 +3,7 @@ import { createHash } from 'node:crypto';
 import fs from 'node:fs';
 import { join } from 'node:path';
 import test from 'ava';
-import { fingerprintOf, loadCachedExamples, loadExamples } from '../../dist/data/index.js';
+import { fingerprintOf, loadCachedExamples, loadExamples, PAIR_FORMS, PROMPT_FORMS } from '../../dist/data/index.js';
 import { spelledReport } from '../../dist/data/report.js';
 import { asFlags, asKeys, native } from '../../dist/native/index.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
@@ -64,6 +64,25 @@ test.serial('a second start has the examples, the warnings and the hash without 
     t.deepEqual([found.built, found.report, allOf(found.examples)], [built, report, allOf(examples)]);
     found.examples.get = () => t.fail();
     t.deepEqual(fingerprintOf(found.examples), fingerprint);
+  }
+});
+
+test.serial('pairs and prompts come back from the cache whole, and apart from each other', async (t) => {
+  const rows = chats(9).map(({ messages: [asked, answer] }) => ({
+    prompt: [asked],
+    chosen: [answer],
+    rejected: 'é',
+    margin: 2,
+  }));
+  const { cached, direct } = setUp(t, rows);
+  for (const [rowForms, length] of [
+    [PAIR_FORMS, 8],
+    [PROMPT_FORMS, 9],
+  ]) {
+    const expected = allOf((await direct({ rowForms })).examples);
+    t.true((await cached({ rowForms })).built);
+    const { examples, report, built } = await cached({ rowForms });
+    t.deepEqual([allOf(examples), built, examples.length, report.dropped], [expected, false, length, 9 - length]);
   }
 });
 

@@ -29,6 +29,15 @@ test('data shows the mask, the lengths, and what was cut or skipped', async (t) 
   t.regex(stderr, /warning: 1 of 2 rows lost every target/);
 });
 
+test('data shows both answers of a pair, and the pairs that it dropped', async (t) => {
+  const { model } = await setUp(t);
+  const rows = ['B', 'A'].map((rejected) => ({ prompt: 'Q', chosen: 'A', rejected }));
+  const { stdout } = await cli('data', { model, data: writeRows(join(model, 'pairs.jsonl'), rows), objective: 'dpo' });
+  const side = (name, answer) => `  ${name}: 3 tokens, 2 targets\n  masked | Q\n  target | ${answer}<|end|>\n`;
+  t.true(stdout.includes(`  margin: 0\n${side('Chosen', 'A')}${side('Rejected', 'B')}`), stdout);
+  t.regex(stdout, /^Dropped: 1 row\n.*line 2: equal sides of 3 tokens$/m);
+});
+
 test('data chooses examples, and prints JSON', async (t) => {
   const options = await setUp(t);
   const found = JSON.parse((await cli('data', { ...options, examples: 2, json: true })).stdout);

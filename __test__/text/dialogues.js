@@ -66,17 +66,23 @@ export function roundTrips(source, tokenizer) {
       (text) => tokenizer.encodeEscaped(text).ids,
     );
     const read = dialogue.read(ASKED, prompt, sampled);
-    const before = faults.length;
-    if (!isDeepStrictEqual({ ...read.message, content: read.message.content.trim() }, turn))
+    const known = faults.length;
+    // A template may write the text before a call as reasoning.
+    const { reasoning_content: thought, ...rest } = read.message;
+    const message = kind === 'text and a call' && thought ? { ...rest, content: thought } : read.message;
+    if (!isDeepStrictEqual({ ...message, content: message.content.trim() }, turn))
       faults.push(`${kind}: read as ${JSON.stringify(read.message)}`);
     if (kind.startsWith('call')) {
       const next = dialogue.after(ASKED, read, ['R0', 'R1'], sampled.at(-1));
-      const added = tokenizer.decode([sampled.at(-1), ...next.tokens]);
+      const added = tokenizer.decode(next.tokens);
       const whole = chats.prompt({ messages: [...messages, ...next.messages], tools: TOOLS });
-      if (!whole.endsWith(added) || !added.includes('R0'))
+      // A template may end a past turn with another token than the one that a model stops at.
+      const before = whole.slice(0, whole.length - added.length);
+      const followsEnd = dialogue.stopTokens(ASKED).some((id) => before.endsWith(tokenizer.decode([id])));
+      if (!whole.endsWith(added) || !followsEnd || !added.includes('R0'))
         faults.push(`${kind}: goes on with ${JSON.stringify(added)}`);
     }
-    if (faults.length === before) passed.push(kind);
+    if (faults.length === known) passed.push(kind);
   }
   return { passed, faults };
 }

@@ -123,7 +123,7 @@ test('each form gives both sides whole, with only their answers as targets', asy
 
 test('a table has pairs and margins too', async (t) => {
   const options = { name: 'pairs.csv', columns: { margin: 'gap' } };
-  const { sequences, all } = await pairReader(t)('Prompt;Chosen;Rejected;gap\nQ;A;B;1.5\nR;A;B;\n', options);
+  const { sequences, all } = await pairReader(t)('Prompt;Chosen;Rejected; Gap\nQ;A;B;1.5\nR;A;B;\n', options);
   t.deepEqual(sequences, [after('Q'), after('R')]);
   t.deepEqual(
     all.map(({ numbers }) => numbers.margin),
@@ -176,6 +176,11 @@ test('sides that answer different prompts get a hint, and no request becomes a t
   ]);
   t.deepEqual(sequences, [[`${ASKED}«A|»`, 'user:R|assistant:«B|»']]);
   t.regex(report.hints[0], /each answers a prompt of its own/);
+});
+
+test('answers whose prompt is in a field of another name get a hint', async (t) => {
+  const { report } = await pairReader(t)([{ ask: 'Q', ...texts }]);
+  t.regex(report.hints.join(), /has no prompt.*`columns` prompt=YOUR_NAME/);
 });
 
 test('a row that is no pair is refused with the cause', async (t) => {

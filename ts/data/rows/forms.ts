@@ -4,10 +4,19 @@ import { option } from '../../native/index.js';
 import { badInput, quoted } from '../../support/bad-input.js';
 import { isRecord } from '../../support/files.js';
 import { plainName, type Remark } from '../remarks.js';
-import { ANSWERS, CHAT_EXTRAS, PAIR_EXTRAS, REQUESTS, readAlpaca, readChat, readPair, readQuestion } from './chats.js';
+import {
+  ANSWERS,
+  CHAT_EXTRAS,
+  PAIR_EXTRAS,
+  REQUESTS,
+  readAlpaca,
+  readChat,
+  readPair,
+  readQuestion,
+} from './chats/chats.js';
+import { checkIsNoMark, TURN_MASKS } from './chats/marks.js';
 import { asText } from './fields.js';
 import { checkForeignFields, checkPreferences, FOREIGN_FIELDS, holdPreferences } from './foreign-fields.js';
-import { checkIsNoMark, TURN_MASKS } from './marks.js';
 import { type Layout, Reading, type RowOptions, UNREAD } from './reading.js';
 import type { Row, SegmentedRow } from './row.js';
 import { readSegments, readTokens, TOKEN_EXTRAS } from './token-rows.js';

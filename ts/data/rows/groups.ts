@@ -157,6 +157,7 @@ export class GroupReader implements ColumnReader {
   readonly keeps: ColumnReader['keeps'];
   readonly #forms: FormReader[] = [];
   readonly #readers: readonly RowReader[];
+  readonly #numbers: readonly string[];
   readonly #hasColumns: boolean;
 
   constructor(forms: readonly RowForm[], options: RowOptions) {
@@ -173,8 +174,8 @@ export class GroupReader implements ColumnReader {
     if (this.#forms.length === 0) throw refusal;
     this.#hasColumns = Object.values(options.columns ?? {}).some((name) => name !== UNREAD);
     this.#readers = this.#forms.flatMap(({ sequences }) => sequences.map(({ reader }) => reader));
-    const numbers = this.#forms.flatMap((form) => form.numbers.map(({ name }) => name));
-    this.names = [...new Set([...this.#readers.flatMap(({ names }) => names), ...numbers])];
+    this.#numbers = this.#forms.flatMap((form) => form.numbers.map(({ name }) => name));
+    this.names = [...new Set([...this.#readers.flatMap(({ names }) => names), ...this.#numbers])];
     // A reward may read any field. Only pictures and sound, whose bytes no row can hold, can be left in the file.
     const isLeft = (name: string) => MEDIA.has(name) && options.columns?.[name] === UNREAD;
     this.keeps = takesPrompts(forms) ? (name) => name.trim() !== '' && !isLeft(name) : undefined;
@@ -196,7 +197,11 @@ export class GroupReader implements ColumnReader {
   }
 
   respell(names: readonly string[]): string[] {
-    return this.#readers.reduce((all, reader) => reader.respell(all), [...names]);
+    const numbers = this.#numbers.filter((number) => !names.includes(number));
+    const withNumbers = names.map((name) =>
+      this.names.includes(name) ? name : (numbers.find((number) => plainName(number) === plainName(name)) ?? name),
+    );
+    return this.#readers.reduce((all, reader) => reader.respell(all), withNumbers);
   }
 
   accepts(names: readonly string[]): boolean {

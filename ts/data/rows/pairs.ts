@@ -6,15 +6,15 @@ import { badInput, quoted } from '../../support/bad-input.js';
 import { isRecord } from '../../support/files.js';
 import { MASKED } from '../examples.js';
 import type { Remark } from '../remarks.js';
-import { ANSWERS, chat, listed, PAIR_EXTRAS, REQUESTS, readJoined, requestTurns, withAnswer } from './chats.js';
+import { ANSWERS, chat, listed, PAIR_EXTRAS, REQUESTS, readJoined, requestTurns, withAnswer } from './chats/chats.js';
+import { readTurns } from './chats/messages.js';
+import type { Turn } from './chats/turns.js';
 import { asText, isEmpty, roleIn, structured } from './fields.js';
 import { checkMedia, checkWeights, sided } from './foreign-fields.js';
 import { type Catalogue, type Form, isFilled, type ReadRow, unreadIn } from './forms.js';
-import { readTurns } from './messages.js';
 import type { Reading, RowField } from './reading.js';
 import type { ChatRow, Row } from './row.js';
 import { asIds } from './token-rows.js';
-import type { Turn } from './turns.js';
 
 const CHATS = ['messages', 'conversations', 'conversation'];
 /** Where a pair's prompt may be. Of several the first counts, since a chat says more than a copy of its question. */
@@ -223,6 +223,13 @@ const OWN_PROMPTS: Remark = {
   mayMatter: true,
 };
 
+const NO_PROMPT: Remark = {
+  kind: 'form',
+  text: 'has no prompt, since its sides start differently',
+  hint: `has no prompt, since its sides start differently. If a field holds one, give ${option('columns')} prompt=YOUR_NAME`,
+  mayMatter: true,
+};
+
 function chatPair(sides: readonly ReadRow[], rows: readonly [ChatRow, ChatRow]): Pair {
   const lastAnswers = rows.map(({ messages }) => messages.findLastIndex(({ role }) => role === 'assistant'));
   const shared = sharedLength(rows[0].messages, rows[1].messages, isDeepStrictEqual);
@@ -253,5 +260,11 @@ export function pairOf(sides: readonly [ReadRow, ReadRow]): Pair {
   if (chosen.form !== 'text' || rejected.form !== 'text')
     throw badInput('one side is a chat and the other a text. Write both in the same form');
   const prompt = chosen.prompt ?? sharedPrompt(chosen.text, rejected.text);
-  return { sequences: sides.map((side) => ({ ...side, row: { ...side.row, prompt } })), sharesPrompt: true };
+  const remarks = prompt.trim() === '' ? [NO_PROMPT] : [];
+  const sequences = sides.map((side) => ({
+    ...side,
+    row: { ...side.row, prompt },
+    remarks: [...side.remarks, ...remarks],
+  }));
+  return { sequences, sharesPrompt: true };
 }

@@ -4,12 +4,21 @@ import { option } from '../../native/index.js';
 import { badInput } from '../../support/bad-input.js';
 import { lastExchangeOf } from '../examples.js';
 import type { Remark } from '../remarks.js';
-import { CHAT_EXTRAS, CONTEXT, chat, listed, ONLY_IN_CHATS, PAIR_EXTRAS, REQUESTS, requestTurns } from './chats.js';
+import {
+  CHAT_EXTRAS,
+  CONTEXT,
+  chat,
+  listed,
+  ONLY_IN_CHATS,
+  PAIR_EXTRAS,
+  REQUESTS,
+  requestTurns,
+} from './chats/chats.js';
+import { TURN_MASKS } from './chats/marks.js';
+import { readTurns } from './chats/messages.js';
 import { asText } from './fields.js';
 import { checkMedia } from './foreign-fields.js';
 import { type Catalogue, type Form, isFilled, isNoSetting, listsObjects, OTHER_CHATS } from './forms.js';
-import { TURN_MASKS } from './marks.js';
-import { readTurns } from './messages.js';
 import type { Reading } from './reading.js';
 import type { Row, SegmentedRow } from './row.js';
 import { asIds, readSegments, readTokens, TOKEN_EXTRAS } from './token-rows.js';

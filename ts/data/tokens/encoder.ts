@@ -6,8 +6,8 @@ import { type ChatExample, Chats } from '../../text/chat/index.js';
 import { type Encoding, ESCAPE, type Tokenizer } from '../../text/tokenizer.js';
 import { MASKED, type Prompt } from '../examples.js';
 import type { Remark } from '../remarks.js';
+import { withTools } from '../rows/chats/tools.js';
 import type { ChatRow, Row } from '../rows/row.js';
-import { withTools } from '../rows/tools.js';
 import { beyondTest, encodeStart, isLong } from './long-texts.js';
 
 /** Which tokens of a chat are targets: those of every assistant turn, those of the last one, or all. */

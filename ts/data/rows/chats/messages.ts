@@ -1,10 +1,10 @@
 // A chat's list of entries as the messages that chat templates take.
-import { badInput } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import type { ChatMessage } from '../../text/chat/index.js';
-import { asList, type Field } from './fields.js';
+import { badInput } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import type { ChatMessage } from '../../../text/chat/index.js';
+import { asList, type Field } from '../fields.js';
+import type { Reading } from '../reading.js';
 import { bothMarks, markOfParts } from './marks.js';
-import type { Reading } from './reading.js';
 import { roleOf, type Turn, turnsOf } from './turns.js';
 
 const MAX_MESSAGES = 65_536;

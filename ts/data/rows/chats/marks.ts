@@ -1,12 +1,12 @@
 // Other trainers' ways to say which turns are trained.
 
-import { option } from '../../native/index.js';
-import { badInput, quoted } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import { plainName } from '../remarks.js';
-import { asList, type Field, isEmpty, isTruthValue, numberIn, structured } from './fields.js';
-import { isGood } from './foreign-fields.js';
-import type { Reading } from './reading.js';
+import { option } from '../../../native/index.js';
+import { badInput, quoted } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import { plainName } from '../../remarks.js';
+import { asList, type Field, isEmpty, isTruthValue, numberIn, structured } from '../fields.js';
+import { isGood } from '../foreign-fields.js';
+import type { Reading } from '../reading.js';
 
 export interface Mark {
   readonly trains: boolean;

@@ -1,8 +1,8 @@
 // Every vendor's tool calls and tool definitions, in the form that chat templates take.
-import { badInput, quoted } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import { asList, checkUnicode, type Field, isEmpty, structured } from './fields.js';
-import type { Reading } from './reading.js';
+import { badInput, quoted } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import { asList, checkUnicode, type Field, isEmpty, structured } from '../fields.js';
+import type { Reading } from '../reading.js';
 
 export type Call = Record<string, unknown>;
 

@@ -1,15 +1,15 @@
 // Rows that are chats, or a request and its answer, with the fields that may stand beside them.
 
-import { option } from '../../native/index.js';
-import { badInput, quoted } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import { holdsAPart } from '../remarks.js';
-import { asList, asText, checkUnicode, type Field, isEmpty, isMessagesAsJson, roleIn, structured } from './fields.js';
+import { option } from '../../../native/index.js';
+import { badInput, quoted } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import { holdsAPart } from '../../remarks.js';
+import { asList, asText, checkUnicode, type Field, isEmpty, isMessagesAsJson, roleIn, structured } from '../fields.js';
+import type { Reading, RowField } from '../reading.js';
+import type { ChatRow, Row } from '../row.js';
 import { applyRowMarks, markedOut, TURN_MASKS } from './marks.js';
 import { asMessage, checkCount, readTurns } from './messages.js';
 import { textIn } from './parts.js';
-import type { Reading, RowField } from './reading.js';
-import type { ChatRow, Row } from './row.js';
 import { OTHER_TOOL_FIELDS, readTools } from './tools.js';
 import type { Turn } from './turns.js';
 

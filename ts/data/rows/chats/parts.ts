@@ -1,14 +1,14 @@
 // A turn's content as a list of parts, in the forms of OpenAI, Anthropic, Gemini, Bedrock, Mistral and others.
 
-import { option } from '../../native/index.js';
-import { badInput, quoted } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import { templateValue, toJson } from '../../text/jinja/json.js';
-import { type Remark, unreadField } from '../remarks.js';
-import { asText, checkUnicode, isEmpty, structured } from './fields.js';
-import { NEEDS_OTHER_SENSES } from './foreign-fields.js';
+import { option } from '../../../native/index.js';
+import { badInput, quoted } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import { templateValue, toJson } from '../../../text/jinja/json.js';
+import { type Remark, unreadField } from '../../remarks.js';
+import { asText, checkUnicode, isEmpty, structured } from '../fields.js';
+import { NEEDS_OTHER_SENSES } from '../foreign-fields.js';
+import type { Reading } from '../reading.js';
 import { isMark, type Mark, markIn, WHOLE_TURNS } from './marks.js';
-import type { Reading } from './reading.js';
 import { asFunction, callOf } from './tools.js';
 
 type Given = Record<string, unknown>;

@@ -1,8 +1,9 @@
 // One entry of a chat's list, in any trainer's or vendor's form, as the turns that it stands for.
-import { badInput, quoted } from '../../support/bad-input.js';
-import { isRecord } from '../../support/files.js';
-import { asList, asText, checkUnicode, isEmpty, roleIn, structured } from './fields.js';
-import { isGood, MEDIA, refuseMedia } from './foreign-fields.js';
+import { badInput, quoted } from '../../../support/bad-input.js';
+import { isRecord } from '../../../support/files.js';
+import { asList, asText, checkUnicode, isEmpty, roleIn, structured } from '../fields.js';
+import { isGood, MEDIA, refuseMedia } from '../foreign-fields.js';
+import type { Reading } from '../reading.js';
 import {
   bothMarks,
   checkIsNoMark,
@@ -15,7 +16,6 @@ import {
   ratingOf,
 } from './marks.js';
 import { cohereResults, isData, isItem, type Part, partOf, partsOf, type ToolResult, textIn } from './parts.js';
-import type { Reading } from './reading.js';
 import { asCall, asFunction, type Call, wrapped } from './tools.js';
 
 export interface Turn extends MarkedTurn {
