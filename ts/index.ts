@@ -15,6 +15,7 @@ export { type LoadExamplesOptions, loadExamples } from './data/load-examples.js'
 export { type MixturePart, mixExamples } from './data/mixture.js';
 export type { DataReport } from './data/report.js';
 export { type BuiltInForm, type FieldsForm, PAIR_FORMS, PROMPT_FORMS, type RowForm } from './data/rows/groups.js';
+export { type ScoreOptions, scoreChats } from './data/score-chats.js';
 export type { LoadedExamples } from './data/tokens/load.js';
 export type { Group, Reduction } from './distributed/job/group.js';
 export { type LaunchOptions, type LaunchResult, launch } from './distributed/job/launch.js';

@@ -19,7 +19,7 @@ export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: Abort
   const { settings, group, report } = task;
   const mesh = makeMesh(settings, group);
   const { objective } = await openObjective(task);
-  using decoder = await withoutTimeout(() => openModel(task));
+  using decoder = await withoutTimeout(() => openModel(task, objective.head, false));
   using examples = await readOnAllRanks(decoder, task);
   report({ type: 'note', message: `evaluating on ${describeLayout(mesh, settings)}` });
   chooseKernels(task);

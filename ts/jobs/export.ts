@@ -1,7 +1,7 @@
 // Turns a checkpoint into a Hugging Face model or a PEFT adapter.
 import { existsSync, readdirSync, realpathSync } from 'node:fs';
 import { join } from 'node:path';
-import type { z } from 'zod';
+import { z } from 'zod';
 import { isQuantized } from '../models/adapters/adapter.js';
 import { mergeLazily } from '../models/adapters/lazy-merge.js';
 import { isAdapterFolder } from '../models/adapters/save.js';
@@ -36,6 +36,9 @@ import { applyRows, storedRows } from './setup/token-rows.js';
 
 type ExportSettings = z.output<typeof EXPORT_SCHEMA>;
 
+/** The ids at which a run's model stops, of which a teacher may have added some. */
+const END_TOKENS = z.array(z.int()).catch([]);
+
 function checkNew(out: string): void {
   const isEmpty = isFolder(out) && withIoErrors(`list ${out}`, () => readdirSync(out)).length === 0;
   // An empty folder is replaced, which would strand a shell that is in it.
@@ -52,14 +55,21 @@ function loadBase(model: string, options: LoadDecoderOptions, report: Reporter):
 }
 
 /** A checkpoint holds no config, tokenizer or frozen weights, so these come from the run's base model. */
-async function openBase(settings: TrainSettings, state: CheckpointState, report: Reporter): Promise<PretrainedDecoder> {
+async function openBase(
+  settings: TrainSettings,
+  state: CheckpointState,
+  { manifest }: StoredRecord,
+  report: Reporter,
+): Promise<PretrainedDecoder> {
   const { model, revision, fromScratch, precision } = settings;
   const isWhereItWas = model === state.options.model && isFolder(state.modelFolder);
   const options = { fromScratch, dtype: precision, revision: isWhereItWas ? undefined : revision };
   const decoder = await loadBase(isWhereItWas ? state.modelFolder : model, options, report);
   const difference = modelDifference(state.identity.model, modelIdentity(decoder, model, !fromScratch));
   if (difference) throw badOption(`${difference}; give the run's model with ${option('model')}`);
-  applyAdapterSettings(decoder, settings);
+  const scores = manifest.parameters.some(({ path, shape }) => path === 'head.weight' && shape[0] === 1);
+  applyAdapterSettings(decoder, settings, scores ? 'score' : undefined);
+  decoder.stopAlsoAt(END_TOKENS.parse(state.options.endTokens));
   if (adapterIdentity(settings.adapter) !== state.identity.adapter) {
     throw badOption(
       `${settings.adapter} is not the adapter that the run started from; give that one with ${option('adapter')}`,
@@ -71,7 +81,7 @@ async function openBase(settings: TrainSettings, state: CheckpointState, report:
 
 /** The settings of the run that wrote a checkpoint, with the export's own flags in their place. */
 function settingsOf(state: CheckpointState, { out: _, merge, quantize, ...changes }: ExportSettings) {
-  const { templateSource: kept, tokenRows: __, ...options } = state.options;
+  const { templateSource: kept, tokenRows: __, endTokens: ___, ...options } = state.options;
   const given = Object.entries(changes).filter(([, value]) => value !== undefined);
   const stored = parseOptions(TRAIN_SCHEMA, { ...options, ...Object.fromEntries(given) });
   const had = state.identity.flags.quantize ? 'nf4' : 'none';
@@ -128,7 +138,7 @@ async function exportRecord(path: string, given: ExportSettings, report: Reporte
   const settings = settingsOf(state, given);
   if (merge && !usesAdapter(settings))
     throw badOption(`${option('merge')} is for adapters, and ${path} has none; leave it out`);
-  using decoder = await openBase(settings, state, report);
+  using decoder = await openBase(settings, state, record, report);
   const templated = await withTemplate(settings, decoder.folder, { report });
   if (given.chatTemplate !== undefined) checkExportedTemplate(templated, decoder);
 

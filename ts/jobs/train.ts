@@ -113,7 +113,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const chosen = await openObjective(task);
 
   // The model, as yet without weights.
-  using decoder = await withoutTimeout(() => openModel(task));
+  using decoder = await withoutTimeout(() => openModel(task, chosen.objective.head));
   const resumedRows = resumeRows(decoder, task);
 
   // The data. With it the run is known, and the folder can say how much of it is done.
@@ -122,6 +122,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const start = await findStart(folder, { decoder, data, chosen }, task);
   if (start.result) return start.result;
   const tokenRows = settleRows(decoder, data.training, resumedRows, task);
+  const saving = { ...task, settings: withTaughtTemplate(settings, decoder, data.all) };
   const kernels = chooseKernels(task);
   const keepWhole = await keepWholeChoice(decoder, task);
 
@@ -149,8 +150,7 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
     runner.step,
   );
   using checkpointer = new Checkpointer(folder, settings, controls, report, resumed?.path);
-  const saving = { ...task, settings: withTaughtTemplate(settings, decoder, data.all) };
-  const options = { ...portable(saving.settings, modelFolder), tokenRows };
+  const options = { ...portable(saving.settings, modelFolder), tokenRows, endTokens: decoder.eosTokens };
   const facts = {
     identity,
     options,

@@ -15,6 +15,8 @@ import { linear } from '../tensor/ops/matmul.js';
 import { multiply } from '../tensor/ops/support/gemm.js';
 import type { DecoderConfig, HeadParts } from './decoder-parts.js';
 
+export const HEAD_TENSOR = 'lm_head.weight';
+
 /** `softcap · tanh(logits / softcap)`, which is rounded to their type only once. */
 export const capped = (logits: Tensor, softcap?: number): Tensor =>
   softcap ? scope(() => cast(mul(tanh(div(cast(logits, 'f32'), softcap)), softcap), logits.dtype)) : logits;
@@ -30,8 +32,10 @@ export type EarlySums = Pick<Accumulator, 'earlySum'>;
 export class Head extends Module<[hidden: Tensor, keys?: RowKeys]> {
   /** Comes before the projection. */
   readonly norm: Norm;
-  /** [vocabulary, hidden] */
+  /** [vocabulary, hidden], or in a reward model [1, hidden]. */
   readonly weight: Parameter;
+  /** @internal What transformers calls the weight. */
+  readonly tensorName: string = HEAD_TENSOR;
   /** If there is one, each logit z becomes `softcap · tanh(z / softcap)`. */
   readonly softcap: number | undefined;
   /** @internal Of an adapter: rows in place of the weight's. They are the embedding's if those are tied too. */
@@ -71,9 +75,17 @@ export class Head extends Module<[hidden: Tensor, keys?: RowKeys]> {
     return this.project(hidden, loss, keys);
   }
 
-  /** @internal The logits that a loss sees, in f32 and without a gradient. On the CPU they have its bits. */
-  exactLogits(hidden: Tensor): Tensor {
-    return this.project(hidden, (rows, weight) => wideLogits(rows, weight, this.softcap));
+  /**
+   * @internal The logits that a loss sees, in f32 and without a gradient. On the CPU they have its bits. An adapter's
+   * widened weight is left in `held` for later calls; its owner disposes of that before the weights change.
+   */
+  exactLogits(hidden: Tensor, held?: { weight?: Tensor }): Tensor {
+    const { lora, softcap } = this;
+    if (!lora || !held) return this.project(hidden, (rows, weight) => wideLogits(rows, weight, softcap));
+    return this.#withWeight(hidden, (rows, weight) => {
+      held.weight ??= lora.widenWeight(weight).keep();
+      return wideLogits(lora.widenRows(rows), held.weight, softcap);
+    });
   }
 
   /** Takes [tokens, hidden], and gives [tokens, vocabulary]. */

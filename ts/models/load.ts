@@ -1,11 +1,13 @@
 import { resolve } from 'node:path';
 import { checkOptions, ShardlineError } from '../native/index.js';
+import { checkChoice } from '../tensor/choices.js';
 import { type DType, scope } from '../tensor/index.js';
 import { full } from '../tensor/ops/general.js';
 import { bytesOf, sizeOf } from '../tensor/tensor.js';
 import { readSource, withoutTowers } from './model-config.js';
 import { type ModelSource, PretrainedDecoder } from './pretrained.js';
 import { type DownloadProgress, resolveModel } from './resolve.js';
+import { useScoreHead } from './score-head.js';
 import { addTokens } from './vocabulary/add-tokens.js';
 import { startFromFiles, startFromScratch } from './weights/first-values.js';
 import { ModelWeights } from './weights/model-weights.js';
@@ -25,6 +27,8 @@ export interface LoadDecoderOptions {
   readonly onNote?: (message: string) => void;
   /** Special tokens to add. Their rows start at the mean of the trained ones, and `addAdapter` trains them too. */
   readonly addTokens?: readonly string[];
+  /** Makes a reward model of a causal one, with a new head of one column. A reward model keeps its own. */
+  readonly head?: 'score';
 }
 
 /** PyTorch's name of each type that a model can have. */
@@ -52,15 +56,21 @@ function sameValues(weights: ModelWeights, a: StoredPart, b: StoredPart): boolea
   return true;
 }
 
+function build(source: ModelSource): PretrainedDecoder {
+  const decoder = new PretrainedDecoder(source);
+  if (source.isRewardModel) useScoreHead(decoder);
+  return decoder;
+}
+
 function withStoredWeights(source: ModelSource): PretrainedDecoder {
   using weights = new ModelWeights(source);
   const { tensors } = weights;
-  const decoder = new PretrainedDecoder({ ...source, tensors });
+  const decoder = build({ ...source, tensors });
   checkStoredNames(decoder.names, tensors, source.folder);
   const [embedding, head] = decoder.names.parts.get(decoder.head.weight) ?? [];
   // As in transformers, two different tensors overrule a config that ties them.
   if (!embedding || !head || sameValues(weights, embedding, head)) return decoder;
-  return new PretrainedDecoder({ ...source, tensors, untied: true });
+  return build({ ...source, tensors, untied: true });
 }
 
 /**
@@ -68,19 +78,27 @@ function withStoredWeights(source: ModelSource): PretrainedDecoder {
  * `initialize()` reads them all, and sharding reads only this rank's part.
  */
 export async function loadDecoder(nameOrFolder: string, options: LoadDecoderOptions = {}): Promise<PretrainedDecoder> {
-  checkOptions('loadDecoder', options, ['dtype', 'revision', 'fromScratch', 'onProgress', 'onNote', 'addTokens']);
-  const { fromScratch = false, dtype = 'f32', revision, onProgress, onNote } = options;
+  checkOptions('loadDecoder', options, [
+    'dtype',
+    'revision',
+    'fromScratch',
+    'onProgress',
+    'onNote',
+    'addTokens',
+    'head',
+  ]);
+  const { fromScratch = false, dtype = 'f32', revision, onProgress, onNote, head } = options;
   torchDType(dtype);
+  if (head !== undefined) checkChoice('loadDecoder', 'head', head, ['score']);
   const find = async (weights: boolean): Promise<ModelSource> =>
     readSource(resolve(await resolveModel(nameOrFolder, { revision, onProgress, onNote, weights })));
   // The config comes first, so that a model that is not supported is refused before its weights are downloaded.
   const withoutWeights = await find(false);
-  const decoder = fromScratch
-    ? new PretrainedDecoder(withoutTowers(withoutWeights))
-    : withStoredWeights(await find(true));
+  const decoder = fromScratch ? build(withoutTowers(withoutWeights)) : withStoredWeights(await find(true));
   if (fromScratch) startFromScratch(decoder);
   else startFromFiles(decoder);
   for (const parameter of decoder.parameters()) parameter.reset({ dtype });
+  if (head) useScoreHead(decoder);
   addTokens(decoder, options.addTokens);
   return decoder;
 }

@@ -12,6 +12,8 @@ import { findLoadedNames, findStoredNames, type StoredNames } from './weights/st
 export interface ModelSource extends ModelSettings, WeightsSource {
   /** Whether the files overrule a config that ties the head to the embedding. */
   readonly untied?: boolean;
+  /** Whether the files have a score head in place of the usual one. */
+  readonly isRewardModel: boolean;
   readonly configText: string;
   readonly rawConfig: Readonly<Record<string, unknown>>;
   readonly eosTokens: readonly number[];
@@ -35,7 +37,7 @@ export class PretrainedDecoder extends Decoder {
   readonly rawConfig: Readonly<Record<string, unknown>>;
   /** @internal The text of config.json, which unlike its parsed fields tells 1.0 from 1. */
   readonly configText: string;
-  /** The ids that end a text, from the config and the generation config. */
+  /** The ids that end a text, from the config and the generation config. A student also has its teacher's. */
   readonly eosTokens: readonly number[];
   /** @internal Whether its parameters start at random. */
   readonly fromScratch: boolean;
@@ -86,6 +88,11 @@ export class PretrainedDecoder extends Decoder {
   /** @internal */
   set names(names: StoredNames) {
     this.#names = names;
+  }
+
+  /** @internal Sampling stops at these ids too, and so does what is saved. */
+  stopAlsoAt(ids: readonly number[]): void {
+    Object.assign(this, { eosTokens: [...new Set([...this.eosTokens, ...ids])] });
   }
 
   /** @internal What PEFT calls the parameter at a path, unless that is an adapter's. */

@@ -8,12 +8,13 @@ import { hasAdapter, isQuantized } from './adapters/adapter.js';
 import { torchDType } from './load.js';
 import { savedConfig } from './model-config.js';
 import { PretrainedDecoder } from './pretrained.js';
+import { isRewardModel } from './score-head.js';
 import { isTextFile, type SaveTextOptions, writeTextFiles } from './text-files.js';
 import { checkStorable } from './weights/magnitude.js';
 import { ModelWeights } from './weights/model-weights.js';
 import { copyProcessorFiles, copyTensor, entriesOf, PROCESSOR_FILES } from './weights/passed-through.js';
 import { lossByRounding } from './weights/rounding.js';
-import { overlaps } from './weights/stored-names.js';
+import { overlaps, type StoredNames } from './weights/stored-names.js';
 import { streamParameters } from './weights/stream-parameters.js';
 
 /** Options of `saveDecoder`. */
@@ -31,9 +32,20 @@ export const isModelFile = (name: string): boolean =>
   PROCESSOR_FILES.includes(name) ||
   /^(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)$/.test(name);
 
+/** Beside a score head, transformers does not take a bare base model's names. It computes the buffers itself. */
+function savedNames(decoder: PretrainedDecoder): StoredNames {
+  const { names, head } = decoder;
+  if (!isRewardModel(decoder) || !names.missingPrefix) return names;
+  const parts = [...names.parts].map(([parameter, own]) => {
+    const prefix = parameter === head.weight ? '' : names.missingPrefix;
+    return [parameter, own.map((part) => ({ ...part, name: prefix + part.name }))] as const;
+  });
+  return { ...names, parts: new Map(parts), buffers: [] };
+}
+
 /** Starts the weights files, and copies into them the input's tensors that are not parameters. */
 function startWeights(decoder: PretrainedDecoder, folder: string, dtype: DType, maxFileBytes?: number): WeightsWriter {
-  const { parts, buffers, passed } = decoder.names;
+  const { parts, buffers, passed } = savedNames(decoder);
   using input = buffers.length + passed.length > 0 ? new ModelWeights(decoder) : undefined;
   const copied = input ? entriesOf(input, [...buffers, ...passed], dtype) : [];
   const entries = [...parts].flatMap(([parameter, own]) =>
@@ -68,7 +80,7 @@ export function saveDecoder(decoder: PretrainedDecoder, folder: string, options:
   const { group, maxFileBytes } = options;
   const own = decoder.head.weight.dtype;
   const dtype = options.dtype ?? (lossByRounding(decoder, own, group) ? 'f32' : own);
-  const { parts } = decoder.names;
+  const { parts } = savedNames(decoder);
   allOrNone(group, 'save: type', () => torchDType(dtype));
   using draft = allOrNone(group, 'save: folder', () =>
     group?.rank ? undefined : new FolderDraft(folder, isModelFile),

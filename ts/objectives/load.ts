@@ -1,4 +1,5 @@
 // From the option `objective` to an objective, in whichever process a rank has.
+
 import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { fileURLToPath } from 'node:url';
@@ -6,9 +7,11 @@ import { option } from '../native/index.js';
 import { badInput } from '../support/bad-input.js';
 import { isFile } from '../support/files.js';
 import { importUserModule, isMainScript } from '../support/user-module.js';
+import { distill } from './distill.js';
 import { dpo } from './dpo.js';
 import { grpo } from './grpo.js';
 import { checkObjective, isObjective, type Objective } from './objective.js';
+import { reward } from './reward.js';
 import type { ObjectiveSettings } from './settings.js';
 import { sft } from './sft.js';
 
@@ -29,6 +32,8 @@ const BUILT_IN = new Map<string, (settings: ObjectiveSettings) => Objective>([
   ['sft', sft],
   ['dpo', dpo],
   ['grpo', grpo],
+  ['reward', reward],
+  ['distill', distill],
 ]);
 
 export const isBuiltIn = ({ objective = 'sft' }: ObjectiveSettings): boolean => BUILT_IN.has(objective);

@@ -4,9 +4,11 @@ import { addInOrder } from '../distributed/loss/counts.js';
 import type { LossContext } from '../distributed/loss/loss-context.js';
 import type { Mesh } from '../distributed/mesh.js';
 import { evaluating } from '../models/generation/generate.js';
+import type { EarlySums } from '../models/head.js';
+import { scoreHeadOf } from '../models/score-head.js';
 import { rowsOf } from '../models/sharded/batch.js';
 import type { BeforeHead, HeadInput, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
-import { checkOptions, ShardlineError } from '../native/index.js';
+import { checkOptions } from '../native/index.js';
 import { isRecording, withRecording } from '../tensor/grad-mode.js';
 import { type Device, type Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
@@ -34,6 +36,8 @@ export interface MicrobatchSetup {
   readonly balancesBy?: 'target' | 'example';
   /** Gets each expert layer's counts, which stay on their device. */
   readonly onExpertCounts?: (layers: readonly ExpertCounts[]) => void;
+  /** The one that this microbatch's loss goes into. */
+  readonly window?: EarlySums;
   /** Runs in place of the model. */
   readonly other?: ShardedDecoder | Reference;
 }
@@ -117,14 +121,24 @@ export class Microbatch {
     return ops.indexAdd(ops.zeros([boundaries.length - 1], { device }), 0, tensor(sequenceOfRow, { device }), ofRows);
   }
 
-  /** f32 [sequences]: what a reward model's head makes of each sequence's last token. */
+  /** f32 [sequences]: what a reward model's head makes of each sequence's last token that is not padding. */
   scores(): Tensor {
-    return this.atHead(({ hidden, head, boundaries }) => {
-      if (head.dim(0) !== 1) throw new ShardlineError('objective', "`scores` needs an objective with `head: 'score'`");
-      const lastRows = Int32Array.from(boundaries.slice(1), (end) => end - 1);
-      const last = ops.indexSelect(hidden, 0, tensor(lastRows, { device: this.device }));
-      return ops.sum(ops.mul(ops.cast(last, 'f32'), ops.cast(head, 'f32')), 1);
-    });
+    return this.#run(({ hidden, input }, { model }) =>
+      scoreHeadOf(model, "give the objective `head: 'score'`").scores(hidden, input),
+    );
+  }
+
+  /** @internal For a sum that is the objective's loss as it stands: what may take the head's gradient at once. */
+  earlyHeadSum(): Tensor | undefined {
+    const { model, window } = this.#setup;
+    return model.model.head.earlySumIn(window);
+  }
+
+  /** @internal `crossEntropy`, for an objective whose loss that is. */
+  crossEntropyAsLoss(options: { readonly labelSmoothing?: number }): { sum: Tensor; count: number } {
+    return this.#run(({ hidden, keys, input }, { model }) =>
+      model.head.crossEntropy(hidden, input.targets, options, keys, this.#setup.window),
+    );
   }
 
   /** @internal If the model has not run, goes through it without examples: other ranks may be waiting in their pass. */

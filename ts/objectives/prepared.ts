@@ -133,7 +133,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
   lossOf(
     items: readonly BatchItem[],
     examples: Examples,
-    how: Pick<MicrobatchSetup, 'isTraining' | 'onExpertCounts'>,
+    how: Pick<MicrobatchSetup, 'isTraining' | 'onExpertCounts' | 'window'>,
   ): WaveLoss {
     const { model, objective } = this;
     const context = this.mesh.lossContext();

@@ -6,7 +6,7 @@ export const sft = ({ labelSmoothing }: { readonly labelSmoothing?: number }): O
   name: 'sft',
   unit: 'target',
   loss(microbatch) {
-    if (microbatch.isTraining) return microbatch.crossEntropy({ labelSmoothing });
+    if (microbatch.isTraining) return microbatch.crossEntropyAsLoss({ labelSmoothing });
     const { lossSum, count, correct } = microbatch.atHead(scoreTargets);
     return { sum: lossSum, count, figures: { accuracy: correct } };
   },

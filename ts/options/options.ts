@@ -55,7 +55,9 @@ function checkDeclaredPairs(given: Record<string, unknown>, exempt: object = {})
 /** Distillation samples only where it is told to. */
 function checkSampling(settings: z.output<typeof TRAIN_SCHEMA>): void {
   if (settings.objective !== 'distill' || trainsOnSamples(settings)) return;
-  const idle = Object.entries(settings).find(([name, value]) => name in SAMPLING_OPTIONS && value !== undefined);
+  // The temperature softens the divergence's two distributions too.
+  const given = Object.entries(settings).filter(([name, value]) => name !== 'temperature' && value !== undefined);
+  const idle = given.find(([name]) => name in SAMPLING_OPTIONS);
   if (idle) throw badOption(`${option(idle[0])} has no effect without ${option('onPolicy')}`);
 }
 

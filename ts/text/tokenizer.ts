@@ -102,6 +102,11 @@ export class Tokenizer implements Disposable {
     return token === undefined ? undefined : (native.idOfToken(this.#native, token) ?? undefined);
   }
 
+  /** @internal The vocabulary's token with an id. */
+  tokenOf(id: number): string | undefined {
+    return native.tokenOfId(this.#native, id) ?? undefined;
+  }
+
   /** The token ids of one text. */
   encode(text: string, options: EncodeOptions = {}): Int32Array {
     checkOptions('encode', options, ['addSpecialTokens']);

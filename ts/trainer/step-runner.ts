@@ -147,6 +147,7 @@ export class StepRunner implements Disposable {
     const own = this.prepared.lossOf(wave[this.mesh.data.rank] ?? [], this.examples, {
       isTraining: true,
       onExpertCounts,
+      window: this.accumulator,
     });
     this.accumulator.defersReductions = !isLast && keepsGradients(this.model.keepsWhole);
     this.accumulator.backward(own.loss);

@@ -1,10 +1,12 @@
 import { addInOrder } from '../../distributed/loss/counts.js';
 import { keepsGradients, keepsWeights } from '../../distributed/sharding/keep-whole.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
+import { isRewardModel } from '../../models/score-head.js';
 import { Experts } from '../../nn/layers/experts.js';
 import type { Parameter } from '../../nn/parameter.js';
 import { isBuiltIn, loadObjective } from '../../objectives/load.js';
 import type { Objective } from '../../objectives/objective.js';
+import { reward } from '../../objectives/reward.js';
 import { sft } from '../../objectives/sft.js';
 import { isFolder } from '../../support/files.js';
 import { DTYPE_BYTES } from '../../tensor/tensor.js';
@@ -28,8 +30,8 @@ export interface Estimate extends StepCost {
 }
 
 /** The run's model, from its config alone. */
-const openConfig = (run: Run, modelFolder: string): Promise<PretrainedDecoder> =>
-  openModel({ settings: { ...run, fromScratch: true }, modelFolder });
+const openConfig = (run: Run, modelFolder: string, { head }: Objective): Promise<PretrainedDecoder> =>
+  openModel({ settings: { ...run, fromScratch: true }, modelFolder }, head);
 
 /** A bound from below on the bytes that stay whole, which spares a large model the rehearsal. */
 function leastKept(parameters: readonly Parameter[], { keepWhole, expertParallel }: Run): number {
@@ -52,7 +54,7 @@ export class Planner {
   ) {}
 
   static async open(run: Run, modelFolder: string, machine: Machine): Promise<Planner> {
-    return new Planner(await openConfig(run, modelFolder), machine);
+    return new Planner(await openConfig(run, modelFolder, await loadObjective(run)), machine);
   }
 
   get mostExperts(): number {
@@ -79,12 +81,13 @@ export class Planner {
     );
   }
 
-  /** The run's objective. `sft` stands in for a user's that would lack its rows, or what it prepares or samples. */
+  /** The run's objective. `sft` or `reward` stands in for a user's that would lack its rows, or what it prepares or samples. */
   async objectiveOf(run: Run): Promise<Objective> {
     if (isBuiltIn(run)) return await loadObjective(run);
-    if (this.data?.maxLength !== this.maxLengthOf(run)) return sft(run);
+    const standIn = isRewardModel(this.decoder) ? reward() : sft(run);
+    if (this.data?.maxLength !== this.maxLengthOf(run)) return standIn;
     const own = await loadObjective(run);
-    return own.prepare || own.sample ? sft(run) : own;
+    return own.prepare || own.sample ? standIn : own;
   }
 
   async estimate(run: Run): Promise<Estimate> {
@@ -116,9 +119,9 @@ export class Planner {
   }
 
   async #rehearsalOf(run: Run, sample?: Sample): Promise<Rehearsal> {
-    const decoder = await openConfig(run, this.decoder.folder);
-    applyRows(decoder, rowsOf(this.decoder));
     const objective = await this.objectiveOf(run);
+    const decoder = await openConfig(run, this.decoder.folder, objective);
+    applyRows(decoder, rowsOf(this.decoder));
     const others = new Map<string, PretrainedDecoder>();
     for (const name of [run.teacher ?? [], run.reference ?? [], run.reward?.filter(isFolder) ?? []].flat())
       others.set(name, await openOtherModel(name, run, () => {}, false));

@@ -5,6 +5,7 @@ import { allTargetsOf, targetsOf } from '../../models/adapters/names.js';
 import { absorbRows, partTables } from '../../models/adapters/tables.js';
 import { tokenizerOfAdapter } from '../../models/adapters/tokenizer.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
+import { useScoreHead } from '../../models/score-head.js';
 import { addTokens } from '../../models/vocabulary/add-tokens.js';
 import { resizeTables, tablesOf } from '../../models/vocabulary/tables.js';
 import { option, type ShardlineError } from '../../native/index.js';
@@ -27,10 +28,12 @@ function checkAgreement(decoder: PretrainedDecoder, settings: AdapterSettings): 
   if (odd) throw disagrees('loraTargets', `${odd.layer.lora ? '' : 'no '}matrices for ${odd.key}`);
 }
 
-function continueAdapter(decoder: PretrainedDecoder, folder: string, settings: AdapterSettings): void {
+function continueAdapter(decoder: PretrainedDecoder, folder: string, settings: AdapterSettings, head?: 'score'): void {
   const { loraDropout: dropout, quantize, addTokens } = settings;
   loadAdapter(decoder, folder, { dropout, quantize: quantize !== 'none', addTokens });
   checkAgreement(decoder, settings);
+  // Only now, since a causal model's adapter may have parts for the head that goes.
+  if (head) useScoreHead(decoder);
   const trained = selectModules(decoder, settings.trainModules ?? []);
   const both = allTargetsOf(decoder).find(({ layer }) => layer.lora && trained.has(layer.weight));
   if (both)
@@ -47,12 +50,16 @@ function continueAdapter(decoder: PretrainedDecoder, folder: string, settings: A
   for (const parameter of whole) parameter.trainable = true;
 }
 
-/** Adds tokens, adds or loads the adapter, and quantizes the base, as the settings or else the adapter say. It reads no weights yet. */
-export function applyAdapterSettings(decoder: PretrainedDecoder, settings: AdapterSettings): void {
+/**
+ * Adds tokens, adds or loads the adapter, and quantizes the base, as the settings or else the adapter say. With `head` the
+ * result is a reward model. It reads no weights yet.
+ */
+export function applyAdapterSettings(decoder: PretrainedDecoder, settings: AdapterSettings, head?: 'score'): void {
   const { adapter, loraRank: rank, loraAlpha: alpha, loraDropout: dropout, loraTargets: targets } = settings;
   const { rslora, trainModules, quantize } = settings;
+  if (adapter === undefined && head) useScoreHead(decoder);
   if (adapter === undefined) addTokens(decoder, settings.addTokens);
-  if (adapter !== undefined) continueAdapter(decoder, adapter, settings);
+  if (adapter !== undefined) continueAdapter(decoder, adapter, settings, head);
   else if (rank !== undefined) addAdapter(decoder, { rank, alpha, dropout, targets, rslora, trainModules });
   else if (quantize === 'nf4') decoder.freeze();
   if (quantize === 'nf4' && !isQuantized(decoder)) quantizeBase(decoder);

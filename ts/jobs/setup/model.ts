@@ -6,6 +6,7 @@ import { withoutTimeout } from '../../distributed/job/world.js';
 import type { Mesh } from '../../distributed/mesh.js';
 import { loadDecoder } from '../../models/load.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
+import { checkPredictsTokens, scoreHeadOf } from '../../models/score-head.js';
 import { type ShardedDecoder, shardDecoder } from '../../models/sharded/sharded-decoder.js';
 import { option } from '../../native/index.js';
 import { constant } from '../../nn/initializers.js';
@@ -28,17 +29,24 @@ function quantizationOf({ quantize, adapter, resume, out }: Opened): AdapterSett
   return run && (run.identity.flags.quantize ? 'nf4' : 'none');
 }
 
-/** Reads no weights yet. */
-export async function openModel({
-  settings,
-  modelFolder,
-}: Pick<RankTask<Opened>, 'settings' | 'modelFolder'>): Promise<PretrainedDecoder> {
+/** Reads no weights yet. `head` is the objective's. A new one is of use only to a job that trains it. */
+export async function openModel(
+  { settings, modelFolder }: Pick<RankTask<Opened>, 'settings' | 'modelFolder'>,
+  head?: 'score',
+  mayBeNew = true,
+): Promise<PretrainedDecoder> {
   const { precision, fromScratch, expertParallel } = settings;
   const decoder = await loadDecoder(modelFolder, { fromScratch, dtype: precision });
   if (expertParallel > 1 && decoder.expertLayers.length === 0) {
     throw badOption(`${option('expertParallel')} is ${expertParallel}, but this model has no experts; leave it out`);
   }
-  applyAdapterSettings(decoder, { ...settings, quantize: quantizationOf(settings) });
+  applyAdapterSettings(decoder, { ...settings, quantize: quantizationOf(settings) }, mayBeNew ? head : undefined);
+  const asObjective = `${option('objective')} reward`;
+  if (head) scoreHeadOf(decoder, `train one with ${asObjective}, and give its result`);
+  else {
+    const fix = `train or evaluate it with ${asObjective}, or give it as ${option('reward')} beside a causal model`;
+    checkPredictsTokens(decoder, settings.adapter ?? settings.model, fix);
+  }
   return decoder;
 }
 

@@ -6,6 +6,7 @@ import type { Group } from '../../distributed/job/group.js';
 import { hasAdapter } from '../../models/adapters/adapter.js';
 import { loadDecoder } from '../../models/load.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
+import { isRewardModel } from '../../models/score-head.js';
 import { usableTokenizer } from '../../models/text-files.js';
 import { addRows } from '../../models/vocabulary/add-tokens.js';
 import { type RowIds, type Table, tablesOf, trainedRowIds, trainRows } from '../../models/vocabulary/tables.js';
@@ -90,13 +91,13 @@ function untrainedIn(decoder: PretrainedDecoder, examples: Examples): RowIds {
     const trained = new Set(trainedRows?.ids);
     return weight.trainable ? [] : untrainedRows(weight, among, padding).filter((id) => !trained.has(id));
   };
-  if (tied) {
+  if (tied && head) {
     const found = embedding.trainedRows === head.trainedRows ? search(embedding, used, paddingIndex) : [];
     return { embedding: found, head: found };
   }
   // Only a head can train a padding row.
   const lookedUp = used.filter((id) => id !== paddingIndex);
-  return { embedding: search(embedding, lookedUp), head: search(head, used) };
+  return { embedding: search(embedding, lookedUp), head: head ? search(head, used) : [] };
 }
 
 /** Gives a decoder the rows that a run has had. `atMean` is as for `trainRows`. */
@@ -159,7 +160,7 @@ export async function planRows(decoder: PretrainedDecoder, examples: Examples, r
   if (!learnsTokens(decoder, run)) return;
   using stored = await loadDecoder(decoder.folder).catch(() => undefined);
   if (!stored) return;
-  applyAdapterSettings(stored, run);
+  applyAdapterSettings(stored, run, isRewardModel(decoder) ? 'score' : undefined);
   applyRows(stored, rowsOf(decoder));
   trainRows(decoder, untrainedIn(stored, examples));
 }

@@ -13,6 +13,7 @@ import type { DType, Tensor } from '../../tensor/index.js';
 import { cast } from '../../tensor/ops/general.js';
 import { torchDType } from '../load.js';
 import type { PretrainedDecoder } from '../pretrained.js';
+import { isRewardModel } from '../score-head.js';
 import { trainRows } from '../vocabulary/tables.js';
 import { MOST_ROUNDING_LOSS, mergingLoss } from '../weights/rounding.js';
 import { type AnyTarget, allTargetsOf, baseParameters, endsIn, liesIn, ownerOf, targetsOf } from './names.js';
@@ -111,9 +112,10 @@ export function addAdapter(decoder: PretrainedDecoder, options: AdapterOptions):
   trainOnly(decoder, trained);
 }
 
-/** Freezes the base model but for `trained` and the rows of added tokens. */
+/** Freezes the base model but for `trained`, the rows of added tokens, and a reward model's head. */
 export function trainOnly(decoder: PretrainedDecoder, trained: ReadonlySet<Parameter>): void {
   for (const parameter of baseParameters(decoder).values()) parameter.trainable = trained.has(parameter);
+  if (isRewardModel(decoder)) decoder.head.weight.trainable = true;
   trainRows(decoder, { embedding: decoder.addedIds, head: decoder.addedIds });
 }
 

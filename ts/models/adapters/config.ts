@@ -19,6 +19,7 @@ import {
   size,
   text,
 } from '../config-file.js';
+import { SCORE_MODULE } from '../score-head.js';
 import { type AnyTarget, endsIn, ownerOf, shortNames } from './names.js';
 
 export const ADAPTER_CONFIG_FILE = 'adapter_config.json';
@@ -31,6 +32,8 @@ const without = (value: unknown, name: string) =>
 
 /** The others, such as PiSSA and LoftQ, change the base weights too. */
 const PLAIN_STARTS: readonly unknown[] = [true, false, 'gaussian', 'eva', 'orthogonal'];
+
+const TASKS: readonly unknown[] = ['CAUSAL_LM', 'SEQ_CLS'];
 
 const matcherOf = (pattern: string): RegExp => new RegExp(`^(.*\\.)?(${pattern})$`);
 
@@ -53,7 +56,10 @@ const rowIds = listOf(count).refine((ids) => new Set(ids).size === ids.length, {
 
 const SCHEMA = z.object({
   peft_type: choice({ LORA: true }),
-  task_type: off('CAUSAL_LM', 'Use an adapter for CAUSAL_LM'),
+  task_type: z
+    .unknown()
+    .refine((task) => TASKS.includes(task ?? 'CAUSAL_LM'), notSupported('Use an adapter for CAUSAL_LM or SEQ_CLS'))
+    .optional(),
   use_dora: without(false, 'DoRA'),
   use_qalora: without(false, 'QA-LoRA'),
   use_bdlora: without(false, 'BD-LoRA'),
@@ -108,7 +114,13 @@ export class AdapterConfig {
   }
 
   get trainedModules(): string[] {
-    return this.#fields.modules_to_save ?? [];
+    const { modules_to_save: listed, task_type: task } = this.#fields;
+    return [...(listed ?? []), ...(task === 'SEQ_CLS' ? [SCORE_MODULE] : [])];
+  }
+
+  /** Whether it has a reward model's head. */
+  get scores(): boolean {
+    return this.trainedModules.includes(SCORE_MODULE);
   }
 
   /** Without this, PEFT gives a trained embedding or head a copy of a tied weight. */
@@ -159,6 +171,7 @@ export interface BaseDescription {
   readonly parameters: readonly string[];
   readonly trained: readonly string[];
   readonly trainsTiedWeight: boolean;
+  readonly isRewardModel: boolean;
   /** The ids of the trained rows: the embedding's, or by module. */
   readonly trainedRows?: readonly number[] | Readonly<Record<string, readonly number[]>>;
 }
@@ -184,7 +197,7 @@ export function describeAdapter(targets: readonly AnyTarget[], base: BaseDescrip
   const hasExperts = targets.some(({ kind }) => kind === 'experts');
   const config = {
     peft_type: 'LORA',
-    task_type: 'CAUSAL_LM',
+    task_type: base.isRewardModel ? 'SEQ_CLS' : 'CAUSAL_LM',
     base_model_name_or_path: base.name,
     revision: base.revision ?? null,
     inference_mode: true,

@@ -111,20 +111,21 @@ export function planTables(
   options: { dropout?: number; addTokens?: readonly string[] },
 ): { hasMatrices: boolean; apply(): Parameter[] } {
   const { tied, hiddenSize, vocabularySize } = decoder.config;
-  const [embedding, head] = findTables(decoder, config, file) as [Found, Found];
+  const tables = findTables(decoder, config, file) as [Found, ...Found[]];
+  const [embedding, head] = tables;
   const own = tokenizerOfAdapter(decoder, file.folder);
-  const size = sizeOf(decoder, [embedding, head], file, own);
+  const size = sizeOf(decoder, tables, file, own);
   checkAdded(decoder, size, file.folder, own);
   const source = own ? withTokens(own.source, decoder.tokenizerSource.addTokens) : decoder.tokenizerSource;
   // What is wrong with these must show before the decoder changes.
   if (withTokens(source, options.addTokens) !== source) Tokenizer.from(withTokens(source, options.addTokens)).dispose();
-  const sharesRows = tied && embedding.ids !== undefined && String(head.ids ?? embedding.ids) === String(embedding.ids);
+  const sharesRows = tied && head && embedding.ids && String(head.ids ?? embedding.ids) === String(embedding.ids);
   if (sharesRows) file.passOver(rowsName(head.target));
-  const plans = [embedding, sharesRows ? { ...head, ids: undefined } : head].map((found) => ({
+  const plans = (sharesRows ? [embedding, { ...head, ids: undefined }] : tables).map((found) => ({
     ...found,
     ...claim(found, size, hiddenSize, config, file),
   }));
-  const unties = tied && (embedding.trained || head.trained) && !config.keepsTies;
+  const unties = tied && tables.some(({ trained }) => trained) && !config.keepsTies;
 
   const apply = (): Parameter[] => {
     decoder.tokenizerSource = source;
@@ -147,5 +148,5 @@ export function planTables(
     addTokens(decoder, options.addTokens, !own && plans.some(({ whole }) => whole));
     return plans.filter(({ trained }) => trained).map(({ target }) => target.layer.weight);
   };
-  return { hasMatrices: embedding.hasMatrices || head.hasMatrices, apply };
+  return { hasMatrices: tables.some(({ hasMatrices }) => hasMatrices), apply };
 }

@@ -3,7 +3,9 @@ import type { LoraOptions } from '../../nn/adapters/lora.js';
 import { Nf4Weight } from '../../nn/adapters/quantized.js';
 import type { Initializer } from '../../nn/parameter.js';
 import { permute } from '../../tensor/ops/general.js';
+import { generationEnds } from '../model-config.js';
 import type { PretrainedDecoder } from '../pretrained.js';
+import { useScoreHead } from '../score-head.js';
 import { tablesOf } from '../vocabulary/tables.js';
 import { checkAdaptable, trainOnly } from './adapter.js';
 import { AdapterConfig } from './config.js';
@@ -45,24 +47,11 @@ function claimTrained(decoder: PretrainedDecoder, config: AdapterConfig, file: A
   return new Map(replaced.map(([name, parameter]) => [parameter, file.claim(name, parameter.shape)]));
 }
 
-/**
- * Freezes a decoder and gives it the adapter in a folder of PEFT's, to run or to train further. Then initialize or shard
- * the decoder. The base is quantized as it was in training, unless `quantize` is false. `dropout` replaces the adapter's
- * own. The decoder takes the adapter's tokenizer, if the folder has one, and `addTokens` adds further tokens to that. If
- * the adapter does not fit, the decoder stays as it was.
- */
-export function loadAdapter(
-  decoder: PretrainedDecoder,
-  folder: string,
-  options: { dropout?: number; quantize?: boolean; addTokens?: readonly string[] } = {},
-): void {
-  checkOptions('loadAdapter', options, ['dropout', 'quantize', 'addTokens']);
+type LoadOptions = NonNullable<Parameters<typeof loadAdapter>[2]>;
+
+/** Checks all before it changes anything. */
+function attach(decoder: PretrainedDecoder, folder: string, config: AdapterConfig, options: LoadOptions): void {
   const { dropout, quantize = true } = options;
-  if (typeof quantize !== 'boolean') {
-    throw new ShardlineError('argument', `loadAdapter: quantize is ${quantize}, but must be true or false`);
-  }
-  checkAdaptable(decoder);
-  const config = new AdapterConfig(folder);
   const file = new AdapterFile(folder, decoder.multimodal !== undefined);
   const extras = readExtras(folder);
   const readers = claimTrained(decoder, config, file);
@@ -92,4 +81,33 @@ export function loadAdapter(
   for (const { layer } of quantized) layer.quantize();
   for (const [parameter, initializer] of readers) parameter.reset({ initializer });
   trainOnly(decoder, new Set([...readers.keys(), ...tables.apply()]));
+}
+
+/**
+ * Freezes a decoder and gives it the adapter in a folder of PEFT's, to run or to train further. Then initialize or shard
+ * the decoder. The base is quantized as it was in training, unless `quantize` is false. `dropout` replaces the adapter's
+ * own. The decoder takes the adapter's tokenizer, if the folder has one, and `addTokens` adds further tokens to that. A
+ * reward model's adapter brings its head. If the adapter does not fit, the decoder stays as it was.
+ */
+export function loadAdapter(
+  decoder: PretrainedDecoder,
+  folder: string,
+  options: { dropout?: number; quantize?: boolean; addTokens?: readonly string[] } = {},
+): void {
+  checkOptions('loadAdapter', options, ['dropout', 'quantize', 'addTokens']);
+  const { quantize = true } = options;
+  if (typeof quantize !== 'boolean') {
+    throw new ShardlineError('argument', `loadAdapter: quantize is ${quantize}, but must be true or false`);
+  }
+  checkAdaptable(decoder);
+  const config = new AdapterConfig(folder);
+  const ends = generationEnds(folder);
+  const restoreHead = config.scores ? useScoreHead(decoder) : undefined;
+  try {
+    attach(decoder, folder, config, options);
+  } catch (error) {
+    restoreHead?.();
+    throw error;
+  }
+  decoder.stopAlsoAt(ends);
 }

@@ -7,8 +7,7 @@ import { assignPaths } from '../../nn/module.js';
 import type { Parameter } from '../../nn/parameter.js';
 import { isInTower } from '../families/multimodal.js';
 import { PretrainedDecoder } from '../pretrained.js';
-import type { Table } from '../vocabulary/tables.js';
-import { HEAD_TENSOR } from '../weights/stored-names.js';
+import { type Table, tablesOf } from '../vocabulary/tables.js';
 
 /** A layer that can take an adapter. */
 export interface Target<Layer = Projection> {
@@ -38,9 +37,9 @@ export function baseParameters(decoder: PretrainedDecoder): Map<string, Paramete
   assignPaths(decoder);
   const named = decoder.parameters().flatMap((parameter) => {
     const name = decoder.loadedNameOf(parameter.path);
-    return name === undefined ? [] : [[name, parameter] as const];
+    return name === undefined || parameter.path === 'head.weight' ? [] : [[name, parameter] as const];
   });
-  return new Map(named).set(HEAD_TENSOR, decoder.head.weight);
+  return new Map(named).set(decoder.head.tensorName, decoder.head.weight);
 }
 
 /** @internal The towers' tensors. They end as transformers' names for them do, and an adapter's config must not select them. */
@@ -63,17 +62,14 @@ export function targetsOf(decoder: PretrainedDecoder): Target[] {
     });
 }
 
-/** The embedding and the head. */
-export function tableTargetsOf(decoder: PretrainedDecoder): readonly [Target<Table>, Target<Table>] {
+/** The embedding, and the head if it has a row for each token. */
+export function tableTargetsOf(decoder: PretrainedDecoder): Target<Table>[] {
   const { input, head } = decoder;
   const [embedding = ''] = [...baseParameters(decoder)].find(([, one]) => one === input.tokens.weight) ?? [];
-  const target = (layer: Table, name: string): Target<Table> => ({
-    layer,
-    kind: 'linear',
-    module: ownerOf(name),
-    key: ownerOf(name),
+  return tablesOf(decoder).map((layer) => {
+    const module = ownerOf(layer === head ? head.tensorName : embedding);
+    return { layer, kind: 'linear', module, key: module };
   });
-  return [target(input.tokens, embedding), target(head, HEAD_TENSOR)];
 }
 
 export const allTargetsOf = (decoder: PretrainedDecoder): AnyTarget[] => [

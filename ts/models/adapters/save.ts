@@ -15,6 +15,7 @@ import type { Shape } from '../../tensor/tensor.js';
 import { parseConfig, text } from '../config-file.js';
 import { torchDType } from '../load.js';
 import type { PretrainedDecoder } from '../pretrained.js';
+import { isRewardModel } from '../score-head.js';
 import { isTextFile, type SaveTextOptions, writeTextFiles } from '../text-files.js';
 import { checkStorable } from '../weights/magnitude.js';
 import { streamParameters } from '../weights/stream-parameters.js';
@@ -128,8 +129,10 @@ export function saveAdapter(decoder: PretrainedDecoder, folder: string, options:
   const { group, dtype = 'f32', baseModel = decoder.folder, revision } = options;
   // PEFT wants all that a trained module holds, its buffers too.
   const owners = new Set([...parameters].flatMap(([name, { trainable }]) => (trainable ? ownerOf(name) : [])));
+  const score = isRewardModel(decoder) && decoder.head.weight;
   const trained = [...parameters].filter(
-    ([name, parameter]) => parameter.trainable || (parameter instanceof BufferParameter && owners.has(ownerOf(name))),
+    ([name, parameter]) =>
+      parameter.trainable || parameter === score || (parameter instanceof BufferParameter && owners.has(ownerOf(name))),
   );
   const tables = tableEntries(decoder);
   const config = describeAdapter(allTargetsOf(decoder), {
@@ -138,6 +141,7 @@ export function saveAdapter(decoder: PretrainedDecoder, folder: string, options:
     parameters: [...parameters.keys(), ...towerTensors(decoder)],
     trained: trained.map(([name]) => name),
     trainsTiedWeight: decoder.config.tied && decoder.head.weight.trainable,
+    isRewardModel: isRewardModel(decoder),
     trainedRows: tables.trainedRows,
   });
   const entries = [

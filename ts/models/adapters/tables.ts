@@ -39,7 +39,7 @@ export const markStored = (weight: Parameter): void => void fromAdapters.add(wei
  */
 function foldsRows(decoder: PretrainedDecoder, table: Table): boolean {
   if (!table.trainedRows) return false;
-  const [embedding, head] = tablesOf(decoder);
+  const [embedding, head] = [decoder.input.tokens, decoder.head];
   if (embedding.trainedRows === head.trainedRows) return embedding.lora !== undefined;
   return table.lora !== undefined || (table === embedding && decoder.tiedInFiles && head.weight.trainable);
 }
@@ -73,7 +73,7 @@ export function tableEntries(decoder: PretrainedDecoder) {
 
 /** Unties tables that the adapter changes in different ways, so that each can take its own change. */
 export function partTables(decoder: PretrainedDecoder): void {
-  const [embedding, head] = tablesOf(decoder);
+  const [embedding, head] = [decoder.input.tokens, decoder.head];
   if (!decoder.config.tied || (!embedding.lora && !head.lora && embedding.trainedRows === head.trainedRows)) return;
   untieHead(decoder);
   if (fromAdapters.has(embedding.weight)) markStored(head.weight);

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { checkOptions, option, ShardlineError } from '../../native/index.js';
-import { choice, listOf, off, parseConfig, text, unsupported } from '../config-file.js';
+import { choice, listOf, objectOf, off, parseConfig, text, unsupported } from '../config-file.js';
 import { deepseekV3 } from './deepseek/deepseek.js';
 import { glm4Moe, glm4MoeLite } from './deepseek/glm.js';
 import type { Family } from './family.js';
@@ -98,13 +98,43 @@ function configOf(file: string, fields: Fields, family: Family): unknown {
   return config;
 }
 
+const CLASSIFIER = 'ForSequenceClassification';
+
+const classOf = ({ architecture }: Family | Multimodal, ending: string): string =>
+  architecture.replace(/(ForCausalLM|ForConditionalGeneration|LMHeadModel)?$/, ending);
+
+/** The class of a reward model, by transformers' way of naming it. */
+export const classifierOf = (kind: Family | Multimodal): string =>
+  classOf(kind, `${kind.modelType.endsWith('_text') ? 'Text' : ''}${CLASSIFIER}`);
+
+/** Transformers counts the labels' names, and has two by default. */
+const ONE_LABEL = z
+  .object({ id2label: objectOf(z.unknown()).nullish(), num_labels: z.unknown().optional() })
+  .superRefine(({ id2label, num_labels }, context) => {
+    const labels = num_labels ?? (id2label ? Object.keys(id2label).length : 2);
+    if (labels !== 1)
+      unsupported(context, 'architectures', `It has ${labels} labels; use a reward model, which has one label`);
+  });
+
+/** Whether a config that `readConfig` has accepted is that of a reward model. */
+export function describesRewardModel(file: string, fields: Fields): boolean {
+  const isClassifier = parseConfig(file, fields, ANY_CONFIG).architectures?.some((name) => name.endsWith(CLASSIFIER));
+  if (isClassifier) parseConfig(file, fields, ONE_LABEL);
+  return isClassifier ?? false;
+}
+
 /** A base model's class will do too, since a tied head needs no tensor of its own. */
-function anyConfigOf({ architecture }: Family | Multimodal) {
-  const classes = [architecture, architecture.replace(/ForCausalLM|ForConditionalGeneration|LMHeadModel/, 'Model')];
+function anyConfigOf(kind: Family | Multimodal) {
+  const { architecture } = kind;
+  const classes = [architecture, classOf(kind, 'Model'), classOf(kind, CLASSIFIER), classifierOf(kind)];
   const isAccepted = (name: string): boolean => classes.some((one) => one.toLowerCase() === name.toLowerCase());
   return ANY_CONFIG.superRefine(({ architectures }, context) => {
     if (architectures?.length && !architectures.some(isAccepted))
-      unsupported(context, 'architectures', `For this model_type it supports ${architecture}`);
+      unsupported(
+        context,
+        'architectures',
+        `For this model_type it supports ${architecture} and ${classifierOf(kind)}`,
+      );
   });
 }
 

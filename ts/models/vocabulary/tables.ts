@@ -9,11 +9,14 @@ import { cast, clone, concat, slice, to, zeros } from '../../tensor/ops/general.
 import { type Shape, sizeOf } from '../../tensor/tensor.js';
 import type { Head } from '../head.js';
 import type { PretrainedDecoder } from '../pretrained.js';
+import { isRewardModel } from '../score-head.js';
 import { meanOfRows, meanOfTrained, type TableValues } from './untrained-rows.js';
 
 export type Table = Embedding | Head;
 
-export const tablesOf = ({ input, head }: PretrainedDecoder): readonly [Embedding, Head] => [input.tokens, head];
+/** A reward model's head is none. */
+export const tablesOf = (decoder: PretrainedDecoder): readonly [Embedding, ...Head[]] =>
+  isRewardModel(decoder) ? [decoder.input.tokens] : [decoder.input.tokens, decoder.head];
 
 const weightsOf = (decoder: PretrainedDecoder): Parameter[] => [...new Set(tablesOf(decoder).map((one) => one.weight))];
 
@@ -165,9 +168,9 @@ export const trainedRowIds = ({ input, head }: PretrainedDecoder): RowIds => ({
  */
 export function trainRows(decoder: PretrainedDecoder, ids: RowIds, atMean = false): void {
   const [embedding, head] = tablesOf(decoder);
-  const shares = decoder.config.tied && embedding.trainedRows === head.trainedRows;
-  const before = [embedding.trainedRows, head.trainedRows];
+  const shares = decoder.config.tied && embedding.trainedRows === head?.trainedRows;
+  const before = [embedding.trainedRows, head?.trainedRows];
   embedding.trainedRows = withRows(embedding, shares ? [...ids.embedding, ...ids.head] : ids.embedding, atMean);
-  head.trainedRows = shares ? embedding.trainedRows : withRows(head, ids.head, atMean);
-  for (const rows of before) if (rows !== embedding.trainedRows && rows !== head.trainedRows) rows?.dispose();
+  if (head) head.trainedRows = shares ? embedding.trainedRows : withRows(head, ids.head, atMean);
+  for (const rows of before) if (rows !== embedding.trainedRows && rows !== head?.trainedRows) rows?.dispose();
 }

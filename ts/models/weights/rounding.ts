@@ -62,7 +62,7 @@ function shareLost(parameters: readonly Parameter[], byRank: readonly Squares[][
 function roundingLoss(decoder: PretrainedDecoder, dtype: DType, group?: Group): number {
   const trained = [...decoder.names.parts.keys()].flatMap((parameter) => {
     // An adapter may have given a tied head a weight of its own.
-    const stored = storedValuesOf(parameter) ?? storedValuesOf(decoder.input.tokens.weight);
+    const stored = storedValuesOf(parameter) ?? (decoder.tiedInFiles && storedValuesOf(decoder.input.tokens.weight));
     return parameter.trainable && stored ? { parameter, stored } : [];
   });
   const byRank = shareResults(group, 'save: rounding', () =>

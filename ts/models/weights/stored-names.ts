@@ -9,8 +9,7 @@ import type { Decoder } from '../decoder.js';
 import type { Family, TensorNames } from '../families/family.js';
 import { isInTower } from '../families/multimodal.js';
 import type { ModelSettings } from '../families/registry.js';
-
-export const HEAD_TENSOR = 'lm_head.weight';
+import { HEAD_TENSOR } from '../head.js';
 
 /** A stored tensor that holds a parameter's flat elements from `start` on. */
 export interface StoredPart {
@@ -24,6 +23,8 @@ export interface StoredNames {
   readonly parts: ReadonlyMap<Parameter, readonly StoredPart[]>;
   /** What the embedding and the head are called, even if the files hold a tied weight under only one of the two. */
   readonly tables: { readonly embedding: string; readonly head: string };
+  /** What a whole model's names start with, if these are a bare base model's. */
+  readonly missingPrefix: string;
   /** Stored tensors that the model computes for itself. */
   readonly buffers: readonly string[];
   /** Those of parts that are not run: towers, and what the family lets pass. */
@@ -112,7 +113,8 @@ export function findStoredNames(decoder: Decoder, settings: ModelSettings, tenso
   checkDistinct(found, family);
   const passed = stored.filter((name) => isInTower(multimodal, name) || family.passesThrough?.(name, config));
   const isBuffer = (name: string): boolean => family.buffers !== undefined && name.search(family.buffers) >= 0;
-  return { ...found, passed, buffers: stored.filter((name) => isBuffer(name) && !passed.includes(name)) };
+  const buffers = stored.filter((name) => isBuffer(name) && !passed.includes(name));
+  return { ...found, passed, buffers, missingPrefix: place.prefix ? '' : places[0].prefix };
 }
 
 const STACKED_NAMES: Readonly<Record<string, string>> = {

@@ -87,8 +87,17 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
 
   /** @internal For a head: `x` and `weight` with further columns, so that their one product includes the adapter's. */
   widen(x: Tensor, weight: Tensor, keys?: RowKeys): [x: Tensor, weight: Tensor] {
-    const narrow = mul(linear(this.dropout.call(x, keys), cast(this.a.value, x.dtype)), this.scale);
-    return [concat([x, narrow], -1), concat([weight, cast(this.b.value, weight.dtype)], -1)];
+    return [this.widenRows(x, keys), this.widenWeight(weight)];
+  }
+
+  /** @internal */
+  widenRows(x: Tensor, keys?: RowKeys): Tensor {
+    return concat([x, mul(linear(this.dropout.call(x, keys), cast(this.a.value, x.dtype)), this.scale)], -1);
+  }
+
+  /** @internal */
+  widenWeight(weight: Tensor): Tensor {
+    return concat([weight, cast(this.b.value, weight.dtype)], -1);
   }
 
   /** @internal Adds `scale × B·A` to this rank's part of `weight`, one matrix at a time. */

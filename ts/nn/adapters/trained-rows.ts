@@ -84,7 +84,7 @@ export class TrainedRows extends Parameter {
     return use(copy);
   }
 
-  /** `linearCrossEntropy` on the table with these rows in it, which needs neither a copy nor its gradient. */
+  /** @internal `linearCrossEntropy` on the table with these rows in it, which needs neither a copy nor its gradient. */
   crossEntropy(hidden: Tensor, table: Tensor, labels: Int32Array, options: UntemperedOptions) {
     const rows = { ids: this.#idsOn(table), values: this.value };
     return this.#lend(table, () => linearCrossEntropyAtRows(hidden, table, rows, labels, options));
