@@ -14,9 +14,15 @@ const familyOf = (pid) => [pid, ...childrenOf(pid).flatMap(familyOf)];
 export class Stepper {
   /** Each has its `loss`, its `seconds`, and the peak of the processes' summed proportional set sizes in `gibibytes`. */
   steps = [];
+  processes = [];
 
   constructor(name, commands, env) {
-    this.name = name;
+    Object.assign(this, { name, commands, env });
+  }
+
+  /** In its first turn, so that its start takes nothing from another's. */
+  #start() {
+    const { commands, env } = this;
     this.processes = commands.map(([program, ...args]) => {
       const child = spawn(program, args, { env: { ...process.env, ...env } });
       const errors = [];
@@ -32,6 +38,7 @@ export class Stepper {
   }
 
   async step() {
+    if (this.steps.length === 0) this.#start();
     // Reading a proportional size walks all pages, so the poll reads resident sizes, and what is shared comes off later.
     let peak = 0;
     const poll = setInterval(() => {

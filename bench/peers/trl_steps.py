@@ -15,19 +15,14 @@ IN_BF16 = SETTINGS["precision"] == "bf16"
 torch.set_num_threads(SETTINGS["threads"])
 
 
-def wait_for_turn():
-    if not sys.stdin.readline():
-        sys.exit()
-
-
 class Turns(TrainerCallback):
     """`shared_seconds` is each step's share of work that was done for all of them beforehand."""
 
     shared_seconds = 0
 
-    def on_step_begin(self, _, state, *__, **___):
-        if state.global_step > 0:
-            wait_for_turn()
+    def on_step_begin(self, *_, **__):
+        if not sys.stdin.readline():
+            sys.exit()
         self.began = time.perf_counter()
 
     def on_log(self, *_, logs, **__):
@@ -48,7 +43,6 @@ def load_model():
 
 
 def train(make_trainer, make_config, turns=None, **options):
-    """The first turn includes making the trainer, so that no work of its own overlaps another's step."""
     with open(SETTINGS["data"]) as lines:
         rows = Dataset.from_list([json.loads(line) for line in lines])
     model, tokenizer = load_model(), AutoTokenizer.from_pretrained(SETTINGS["model"])
@@ -69,6 +63,5 @@ def train(make_trainer, make_config, turns=None, **options):
             disable_tqdm=True,
         )
         config = make_config(folder, **(shared | options))
-        wait_for_turn()
         callbacks = [turns or Turns()]
         make_trainer(model, args=config, train_dataset=rows, processing_class=tokenizer, callbacks=callbacks).train()
