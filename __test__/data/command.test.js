@@ -38,6 +38,24 @@ test('data shows both answers of a pair, and the pairs that it dropped', async (
   t.regex(stdout, /^Dropped: 1 row\n.*line 2: equal sides of 3 tokens$/m);
 });
 
+test('data shows a prompt with its tools and its row, and needs no reward for that', async (t) => {
+  const { model } = await setUp(t);
+  const [data, tools] = [
+    writeRows(join(model, 'prompts.jsonl'), [{ question: 'Q', answer: 4 }]),
+    join(model, 'tools.json'),
+  ];
+  const chatTemplate = join(model, 'tools.jinja');
+  writeFileSync(tools, '[{"name": "add"}]');
+  writeFileSync(
+    chatTemplate,
+    '{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}{{ "<|start|>" if add_generation_prompt }}',
+  );
+  const { stdout, stderr } = await cli('data', { model, data, tools, chatTemplate, objective: 'grpo' });
+  const shown =
+    '  Row: {"question":"Q","answer":4}\n  Prompt:\n  masked | [{"name": "add"}]<|start|>Q<|end|><|start|>\n';
+  t.true(stdout.includes(shown), stdout + stderr);
+});
+
 test('data chooses examples, and prints JSON', async (t) => {
   const options = await setUp(t);
   const found = JSON.parse((await cli('data', { ...options, examples: 2, json: true })).stdout);

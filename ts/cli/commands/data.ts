@@ -3,13 +3,14 @@ import { Command } from 'commander';
 import type { Examples } from '../../data/examples.js';
 import { fingerprintOf } from '../../data/index.js';
 import { spelledReport } from '../../data/report.js';
-import { takesPairs } from '../../data/rows/groups.js';
+import { PROMPT_FORMS, takesPairs } from '../../data/rows/groups.js';
 import { withBase } from '../../jobs/setup/adapter-as-model.js';
 import { applyTokenSettings } from '../../jobs/setup/adapters.js';
 import { loadData, reportAdvice } from '../../jobs/setup/examples.js';
 import { importModules } from '../../jobs/setup/imports.js';
 import { loadDecoder } from '../../models/load.js';
 import { asFlags } from '../../native/index.js';
+import { trainsOnSamples } from '../../objectives/settings.js';
 import { DATA_SCHEMA } from '../../options/commands.js';
 import { badOption, parseOptions } from '../../options/parse-options.js';
 import { fetching } from '../../reporters/events.js';
@@ -54,10 +55,14 @@ export const dataCommand: Command = addFlags(new Command('data'), DATA_SCHEMA)
       ...fetching(progress.report),
     });
     applyTokenSettings(decoder, settings);
+    // The rows of distillation and of GRPO are known without a teacher or a reward.
+    const objective = settings.objective === 'distill' ? 'sft' : settings.objective;
     const loaded = await loadData(
-      await withTemplate(settings, decoder.folder, { report: progress.report }),
+      await withTemplate({ ...settings, objective }, decoder.folder, { report: progress.report }),
       decoder,
       progress.report,
+      'data',
+      trainsOnSamples(settings) ? { rowForms: PROMPT_FORMS } : {},
     );
     using examples = loaded.examples;
     reportAdvice(loaded.report, progress.report);
