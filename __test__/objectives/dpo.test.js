@@ -112,6 +112,9 @@ test('a run can take another reference, which a resume must have too', async (t)
   await t.throwsAsync(train({ ...second, steps: 2, reference: undefined }), { message: /`reference` is not the one/ });
   cpSync(options.model, at('moved'), { recursive: true });
   t.is((await train({ ...second, steps: 2, reference: at('moved') })).measured, 0);
+
+  const reference = letterModel(at('letters'), 'llama');
+  await t.throwsAsync(train({ ...second, reference, out: at('third') }), { code: 'input', message: /token/ });
 });
 
 test('what `reference` keeps is the starting model, while the model is trained beside it', async (t) => {

@@ -1,6 +1,7 @@
 // Direct preference optimization (Rafailov et al., 2023), with the losses of IPO (Azar et al., 2023) and SLiC (Zhao et al., 2023).
 import { PAIR_FORMS } from '../data/rows/groups.js';
 import type { ShardedDecoder } from '../models/sharded/sharded-decoder.js';
+import { checkSameTokens } from '../models/vocabulary/same-tokens.js';
 import { option } from '../native/index.js';
 import { badInput } from '../support/bad-input.js';
 import { type Tensor, tensor } from '../tensor/index.js';
@@ -25,7 +26,11 @@ const LOSSES = {
 
 /** The reference, unless that is the model as it starts. Beside itself, an evaluated model would tie on every pair. */
 async function otherReference(preparation: Preparation, name?: string): Promise<ShardedDecoder | undefined> {
-  if (name !== undefined) return await preparation.loadModel(name);
+  if (name !== undefined) {
+    const other = await preparation.loadModel(name);
+    checkSameTokens(preparation.decoder, other.model, `the reference ${name}`);
+    return other;
+  }
   if (preparation.out !== undefined) return undefined;
   const base = await preparation.loadBase();
   if (base) return base;
