@@ -5,7 +5,9 @@ import { plan } from '../../dist/jobs/plan/index.js';
 import { BYTE_TOKENIZER, writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { fixturePath, logitsOf, open, readJson } from '../models/support.js';
 import { assertClose } from '../optim/support.js';
+import { scripted, writeScripted } from '../rollouts/support.js';
 import { scratchFolder } from '../support/scratch.js';
+import { inSweeps } from '../support/sweeps.js';
 import { metricsOf, outcomeOf, writeModel, writeRows } from '../trainer/support.js';
 import { IN_PROCESS, mean, pairRun, SAVE_ALWAYS, stoppedAt, sum } from './support.js';
 
@@ -103,4 +105,46 @@ test("plan counts the teacher's weights", async (t) => {
   const { options } = await distillRun(t, {}, { hidden_size: 512 });
   const [both, alone] = [await plan(options), await plan({ ...options, objective: 'sft', teacher: undefined })];
   t.true(both.tensorPeak - alone.tensorPeak > 2 * 4 * 512 * TOKENS);
+});
+
+test("on policy, the loss is that of the student's samples, which stop at the teacher's end token", async (t) => {
+  const rows = [{ prompt: 'a' }, { prompt: 'x' }];
+  const { at, options: student } = await scripted(t, { a: 'b', b: 'c', c: 'd', d: 'e', x: 'y' }, rows);
+  // At its second target it is torn between the student's token and another.
+  const teacher = await writeScripted(at('teacher'), { a: 'b', b: ['c', 'z'], c: 'd', x: 'y' });
+  writeFileSync(at('teacher', 'generation_config.json'), JSON.stringify({ eos_token_id: 'd'.charCodeAt(0) }));
+  const options = {
+    ...student,
+    objective: 'distill',
+    onPolicy: true,
+    teacher,
+    maxNewTokens: 9,
+    steps: 1,
+    out: at('run'),
+  };
+  const { lastStep } = await train({ ...options, checkpoints: false }, IN_PROCESS);
+  t.deepEqual(
+    metricsOf(options.out, 'samples.jsonl')
+      .map(({ completion }) => completion)
+      .sort(),
+    ['bc', 'y'],
+  );
+  assertClose(t, [lastStep.loss, lastStep.tokens, lastStep.length, lastStep.cutShare], [Math.LN2 / 5, 5, 2.5, 0]);
+});
+
+inSweeps(test)('on policy, a student may sample ids that its teacher lacks, and resumes on other ranks', async (t) => {
+  const { at, options: run } = await distillRun(t, { onPolicy: true, maxNewTokens: 8, steps: 2, reproducible: true });
+  writeByteTokenizer(at('spare'));
+  const model = await writeModel(at('spare'), 3, { vocab_size: 2 * TOKENS });
+  const data = writeRows(
+    at('prompts.jsonl'),
+    TEXTS.map((prompt) => ({ prompt })),
+  );
+  const options = { ...run, model, data };
+  await train({ ...options, ...SAVE_ALWAYS }, IN_PROCESS);
+  const [{ loss, tokens, length }] = metricsOf(options.out);
+  t.true(loss > 0 && tokens < 4 * length, `${tokens} targets`);
+  const resumed = stoppedAt('step-000000-microbatch-0', options.out, at('resumed'));
+  await train({ ...options, ...resumed, ranks: 2 });
+  t.deepEqual(outcomeOf(resumed.out), outcomeOf(options.out));
 });

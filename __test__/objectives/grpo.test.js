@@ -5,6 +5,7 @@ import { Trainer } from '../../dist/index.js';
 import { grpo } from '../../dist/objectives/grpo.js';
 import { fixturePath, floatsOf, readJson, storedTensors } from '../models/support.js';
 import { assertClose } from '../optim/support.js';
+import { ADDER, asked, CALLING, scripted } from '../rollouts/support.js';
 import { scratchFolder } from '../support/scratch.js';
 import { inSweeps, sampled } from '../support/sweeps.js';
 import {
@@ -141,6 +142,19 @@ test('a failing reward saves the run, a mended one goes on, and a step that has 
   await train({ ...options, reward, out, resume: true });
   for (const one of [out, kept.out])
     t.deepEqual([outcomeOf(one), samplesOf(one)], [outcomeOf(options.out), samplesOf(options.out)]);
+});
+
+test("a tool's results are no targets, and leave no gap", async (t) => {
+  const next = { '\n': ['<tool_call>', 'a', 'b'], ...CALLING };
+  const { at, file, options } = await scripted(t, next, [asked('2+3?')]);
+  const reward = writeRewards(at('reward.mjs'), { turns: ({ messages }) => messages.length });
+  const sizes = { samples: 8, maxNewTokens: 200, steps: 1, checkpoints: false, out: at('run') };
+  const { lastStep } = await train({ ...options, objective: 'grpo', reward, tools: file('add.mjs', ADDER), ...sizes });
+  const lines = samplesOf(at('run'));
+  // A turn with a call has four tokens, and a final one two.
+  const calls = lines.map(({ messages = [] }) => messages.filter(({ role }) => role === 'tool').length);
+  t.true(mean(calls) > 0 && lastStep.gradNorm > 0);
+  t.like(lastStep, { logprobGap: 0, toolCalls: mean(calls), toolErrors: 0, tokens: 4 * sum(calls) + 2 * 8 });
 });
 
 test('equal rewards have advantages of exactly 0, and a run without any signal says why and fails', async (t) => {

@@ -22,7 +22,7 @@ export const GPU_SUITES = {
     'distributed/{units,decoder}',
     'records/*',
     '{trainer/evaluation,run/resume}',
-    'cuda/{nccl,nccl-alone,traffic,training}',
+    'cuda/{grpo,nccl,nccl-alone,traffic,training}',
   ]),
   'weights and gradients kept whole': suite(['trainer/keep-whole'], {}, ['--match=each mode*', '--match=skipped*']),
   'every family with every feature': suite(['models/features']),
