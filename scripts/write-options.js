@@ -2,7 +2,7 @@
 // With --check, it fails where they are stale instead.
 import { readFileSync, writeFileSync } from 'node:fs';
 import { asFlags, asKeys, option, withKeys } from '../dist/native/option-names.js';
-import { SCHEMAS } from '../dist/options/commands.js';
+import { GENERATE_ROWS_SCHEMA, GENERATE_SCHEMA, SCHEMAS } from '../dist/options/commands.js';
 import { SOURCE_OPTIONS } from '../dist/options/data-options.js';
 import { asGiven, declarationsOf, defaultOf, helpOf, placeholderOf } from '../dist/options/declaration.js';
 import { MODEL_OPTIONS } from '../dist/options/model-options.js';
@@ -23,7 +23,8 @@ const INTERFACES = {
   EvalOptions: [flagsOf('eval'), SCHEMAS.eval.shape, 'ModelOptions'],
   TrainOptions: [flagsOf('train'), run, 'EvalOptions'],
   ExportOptions: [flagsOf('export'), SCHEMAS.export.shape],
-  GenerateTextOptions: [flagsOf('generate'), SCHEMAS.generate.shape, 'ModelOptions'],
+  GenerateTextOptions: [flagsOf('generate --prompt'), GENERATE_SCHEMA.shape, 'ModelOptions'],
+  GenerateRowsOptions: [flagsOf('generate --data'), GENERATE_ROWS_SCHEMA.shape, 'ModelOptions'],
 };
 
 /** What a program may give for a zod type. A type that cannot be read off says so itself, and may need an import. */

@@ -34,7 +34,8 @@ export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
 export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding/sharding.js';
 export type { TrainerCallbacks } from './jobs/callbacks.js';
 export { type CheckpointSummary, inspectCheckpoint } from './jobs/inspect.js';
-export { evaluate, exportCheckpoint, generateText, type RunOptions, Trainer } from './jobs/library.js';
+export { evaluate, exportCheckpoint, generateRows, generateText, type RunOptions, Trainer } from './jobs/library.js';
+export type { GenerateRowsResult } from './jobs/sampling/generate-rows.js';
 export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapters/adapter.js';
 export { loadAdapter } from './models/adapters/load.js';
 export { type SaveAdapterOptions, saveAdapter } from './models/adapters/save.js';
@@ -140,6 +141,7 @@ export type {
   DataSource,
   EvalOptions,
   ExportOptions,
+  GenerateRowsOptions,
   GenerateTextOptions,
   ModelOptions,
   TrainOptions,
@@ -158,6 +160,8 @@ export type {
   EvalMetrics,
   EvalResult,
   Figures,
+  RewardResult,
+  RewardScore,
   RunEvent,
   Score,
   SourceMetrics,

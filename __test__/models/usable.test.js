@@ -4,7 +4,7 @@ import { cpSync, existsSync, mkdirSync, readFileSync, rmSync, writeFileSync } fr
 import { join } from 'node:path';
 import test from 'ava';
 import { evaluate, exportCheckpoint } from '../../dist/index.js';
-import { generateText } from '../../dist/jobs/generate.js';
+import { generateText } from '../../dist/jobs/sampling/generate.js';
 import { penalized } from '../../dist/models/generation/sampling.js';
 import { textUntil } from '../../dist/models/generation/stop-texts.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';

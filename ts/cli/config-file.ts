@@ -60,7 +60,8 @@ export async function readConfig(path: string, command: Command, schema: z.ZodOb
     const isNegated = /^no[-_A-Z]/.test(key) && typeof value === 'boolean';
     const name = camelCase(isNegated ? key.replace(/^no[-_]?(.?)/, (_, letter: string) => letter.toLowerCase()) : key);
     if (name === 'config') throw badOption(`--config ${path} names another config; put all options in one file`);
-    const isOwn = command.options.some((option) => option.attributeName() === name);
+    const isFlag = command.options.some((option) => option.attributeName() === name);
+    const isOwn = isTrains(name) ? Object.hasOwn(schema.shape, name) : isFlag;
     if (isOwn || isTrains(name)) (isOwn ? options : passedOver)[name] = isNegated ? !value : (value ?? undefined);
     else faults.push(`unknown option '${key}' in ${path}; ${adviceFor(command, key, value)}`);
   }

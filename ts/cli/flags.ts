@@ -26,13 +26,15 @@ export function addFlags(command: Command, schema: z.ZodObject): Command {
   return command.option('--config <FILE>', "YAML or JSON with the same options, or a run's; flags override it");
 }
 
-/** What the command line gives, and what its config does. */
-export async function givenParts(command: Command): Promise<{ flags: Record<string, unknown>; config: Config }> {
+/** What the command line gives, and what its config does. `schema` may be a part of the command's. */
+export async function givenParts(
+  command: Command,
+  schema = schemas.get(command) as z.ZodObject,
+): Promise<{ flags: Record<string, unknown>; config: Config }> {
   const { config: path, ...values } = command.opts();
   const flags = Object.fromEntries(
     Object.entries(values).filter(([name]) => command.getOptionValueSource(name) === 'cli'),
   );
-  const schema = schemas.get(command) as z.ZodObject;
   return { flags, config: path === undefined ? { options: {} } : await readConfig(path, command, schema, flags) };
 }
 
@@ -47,8 +49,12 @@ export async function givenOptions<Options>(command: Command): Promise<Options> 
 }
 
 /** Those of a command whose result is the model's own, which says so if that is an untrained one. */
-export async function givenModelOptions<Options>(command: Command, report: Reporter): Promise<Options> {
-  const { flags, config } = await givenParts(command);
+export async function givenModelOptions<Options>(
+  command: Command,
+  report: Reporter,
+  schema?: z.ZodObject,
+): Promise<Options> {
+  const { flags, config } = await givenParts(command, schema);
   const message = untrainedWarning(config, flags);
   if (message) report({ type: 'warning', message });
   return { ...config.options, ...flags } as Options;

@@ -10,8 +10,14 @@ const COMMANDS: Record<string, readonly [summary: string, load: () => Promise<Co
     'fine-tune a model, or train one from scratch',
     async () => (await import('./commands/train.js')).trainCommand,
   ],
-  eval: ["measure a model's loss on some data", async () => (await import('./commands/eval.js')).evalCommand],
-  generate: ['stream a sample from a model', async () => (await import('./commands/generate.js')).generateCommand],
+  eval: [
+    "measure a model's loss or rewards on some data",
+    async () => (await import('./commands/eval.js')).evalCommand,
+  ],
+  generate: [
+    'stream a sample from a model, or answer every row of a file',
+    async () => (await import('./commands/generate.js')).generateCommand,
+  ],
   data: ['show how data becomes tokens and targets', async () => (await import('./commands/data.js')).dataCommand],
   plan: ['say what memory and traffic a run would need', async () => (await import('./commands/plan.js')).planCommand],
   inspect: ['verify and describe a checkpoint', async () => (await import('./commands/inspect.js')).inspectCommand],
@@ -61,11 +67,14 @@ async function report(error: unknown): Promise<number> {
   }
 }
 
-export async function runCommand([first, second]: readonly string[]): Promise<void> {
+const isDataFlag = (argument: string): boolean => /^--(data|out)(=|$)/.test(argument);
+
+export async function runCommand([first, ...rest]: readonly string[]): Promise<void> {
   try {
     // Joining comes first, so that even a bad flag is reported by one rank alone.
-    if (first === 'train' || first === 'eval') (await import('./exit-status.js')).joinCluster();
-    await (await programFor(first === 'help' || first === '--' ? second : first)).parseAsync();
+    const mayHaveRanks = first === 'train' || first === 'eval' || (first === 'generate' && rest.some(isDataFlag));
+    if (mayHaveRanks) (await import('./exit-status.js')).joinCluster();
+    await (await programFor(first === 'help' || first === '--' ? rest[0] : first)).parseAsync();
   } catch (error) {
     const hasHelped = error instanceof CommanderError && error.exitCode === 0;
     process.exitCode = hasHelped ? 0 : await report(error);

@@ -8,6 +8,8 @@ import { printable } from './printable.js';
 
 const BAR_WIDTH = { least: 10, most: 30 };
 const MOST_FIGURE_LINES = 5;
+/** Of the latest evaluation, whose whole line is above the display. */
+const STANDING_FIGURES = 3;
 const REDRAW_MILLISECONDS = 100;
 const LOG_MILLISECONDS = { step: 1000, task: 5000 };
 const COLOURS = { green: 32, yellow: 33, grey: 90 };
@@ -36,7 +38,7 @@ function figuresOf(metrics: StepMetrics): string[] {
 const heldOut = (metrics: EvalMetrics): string[] =>
   describeFigures(metrics).map((part, at) => (at === 0 ? `held-out ${part}` : part));
 
-export const sourceLine = (source: SourceMetrics): string =>
+export const sourceLine = (source: Pick<SourceMetrics, 'name' | 'tokens'>): string =>
   `  ${printable(source.name)}: ${[...describeFigures(source), counted(source.tokens, 'target')].join('  ')}`;
 
 /** A display that is redrawn on a terminal, and plain lines in a log. */
@@ -57,8 +59,8 @@ export class Progress implements Disposable {
     if (event.type === 'step') this.#step(event.metrics, event.steps);
     else if (event.type === 'evaluation') this.#evaluated(event.metrics);
     else if (event.type === 'checkpoint') this.#print(printable(`saved ${event.path}`));
-    else if (event.type === 'evaluating')
-      this.#partOf('evaluating', event.done, event.examples, `${event.done}/${event.examples} examples`);
+    else if (event.type === 'evaluating' || event.type === 'generating')
+      this.#partOf(event.type, event.done, event.examples, `${event.done}/${event.examples} examples`);
     else if (event.type === 'tokenizing') this.#partOf('tokenizing', event.bytes, event.totalBytes, megabytes(event));
     else if (event.type === 'download')
       // The width of other characters is the terminal's secret.
@@ -92,8 +94,8 @@ export class Progress implements Disposable {
     const task = { name, share: total === 0 ? 1 : done / total, details };
     const logLine = [name, `${Math.floor(100 * task.share)}%`, ...details].join('  ');
     this.#task = done === total ? undefined : task;
-    // An evaluation's result follows at once, and says as much.
-    if (done === total && name !== 'evaluating') this.#print(logLine);
+    // The result of these follows at once, and says as much.
+    if (done === total && name !== 'evaluating' && name !== 'generating') this.#print(logLine);
     else if (done === total) this.#draw();
     else if (this.#isDue(LOG_MILLISECONDS.task)) this.#live ? this.#draw() : this.#print(logLine);
   }
@@ -143,7 +145,7 @@ export class Progress implements Disposable {
     const { metrics, steps } = this.#training;
     const name = `step ${String(metrics.step).padStart(String(steps).length)}/${steps}`;
     const details = goesOn ? this.#timeLeft() : [];
-    const groups = [figuresOf(metrics), this.#evaluation ? heldOut(this.#evaluation) : []];
+    const groups = [figuresOf(metrics), this.#evaluation ? heldOut(this.#evaluation).slice(0, STANDING_FIGURES) : []];
     const figures = groups.flatMap((parts) => wrapped(parts, width)).slice(0, MOST_FIGURE_LINES);
     return [this.#bar({ name, share: metrics.step / steps, details }, width), ...figures];
   }

@@ -14,8 +14,15 @@ import { loadObjective } from '../objectives/load.js';
 import { evalSettings, trainSettings } from '../options/options.js';
 import { badOption, isUsersMistake } from '../options/parse-options.js';
 import { unusedGpuWarning } from '../options/placement.js';
-import type { EvalOptions, TrainOptions } from '../options/published.js';
-import { type EvalResult, fetching, type Reporter, type RunEvent, spelledEvent } from '../reporters/events.js';
+import type { EvalOptions, GenerateRowsOptions, TrainOptions } from '../options/published.js';
+import {
+  type EvalResult,
+  fetching,
+  type Reporter,
+  type RewardResult,
+  type RunEvent,
+  spelledEvent,
+} from '../reporters/events.js';
 import { withTemplate } from '../run/chat-settings.js';
 import type { TrainResult } from '../run/outcome.js';
 import { optionsOfCheckpoint, precisionOfRun, rememberedOptions, storedOptions } from '../run/resume/stored-options.js';
@@ -28,6 +35,7 @@ import {
   type RankMessage,
   runOnThisRank,
 } from './rank-job.js';
+import { checkOut, type GenerateRowsResult, generateRowsSettings } from './sampling/generate-rows.js';
 import { withBase } from './setup/adapter-as-model.js';
 import { checkSameOptions } from './setup/agreement.js';
 import { withCommits } from './setup/data-sources.js';
@@ -194,6 +202,14 @@ export async function train(options: TrainOptions, hooks: JobOptions = {}): Prom
   return (await start({ kind: 'train', settings }, options, hooks)) as TrainResult;
 }
 
-export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<EvalResult> {
-  return (await start({ kind: 'eval', settings: evalSettings(withBase(options)) }, options, hooks)) as EvalResult;
+export async function evaluate(options: EvalOptions, hooks: JobOptions = {}): Promise<EvalResult | RewardResult> {
+  const result = await start({ kind: 'eval', settings: evalSettings(withBase(options)) }, options, hooks);
+  return result as EvalResult | RewardResult;
+}
+
+export async function generateRows(options: GenerateRowsOptions, hooks: JobOptions = {}): Promise<GenerateRowsResult> {
+  const settings = generateRowsSettings(withBase(options));
+  // Under another launcher, rank 0 may have begun by the time a slower rank looks.
+  if (!isLaunched()) checkOut(settings);
+  return (await start({ kind: 'generate', settings }, options, hooks)) as GenerateRowsResult;
 }

@@ -1,15 +1,22 @@
 // The command line's jobs, for programs. Their messages name options where the command line's name flags.
 import { asKeys, checkOptions, messageOf, reword, ShardlineError } from '../native/index.js';
-import { EXPORT_SCHEMA, GENERATE_SCHEMA, TRAIN_SCHEMA } from '../options/commands.js';
+import { EXPORT_SCHEMA, GENERATE_ROWS_SCHEMA, GENERATE_SCHEMA, TRAIN_SCHEMA } from '../options/commands.js';
 import { withoutThoseOf } from '../options/parse-options.js';
-import type { EvalOptions, ExportOptions, GenerateTextOptions, TrainOptions } from '../options/published.js';
-import type { EvalResult } from '../reporters/events.js';
+import type {
+  EvalOptions,
+  ExportOptions,
+  GenerateRowsOptions,
+  GenerateTextOptions,
+  TrainOptions,
+} from '../options/published.js';
+import type { EvalResult, RewardResult } from '../reporters/events.js';
 import { type Reporter, spelledEvent } from '../reporters/events.js';
 import type { TrainResult } from '../run/outcome.js';
 import { type TrainerCallbacks, withCallbacks } from './callbacks.js';
 import * as exporting from './export.js';
-import * as sampling from './generate.js';
 import * as jobs from './jobs.js';
+import * as sampling from './sampling/generate.js';
+import type { GenerateRowsResult } from './sampling/generate-rows.js';
 
 function rethrow(error: unknown): never {
   throw error instanceof ShardlineError ? reword(error, asKeys(messageOf(error))) : error;
@@ -87,13 +94,32 @@ export class Trainer {
   }
 }
 
+/** Does what `shardline eval --reward` does: the model answers each row, and the rewards score that. */
+export function evaluate(
+  options: EvalOptions & { reward: string | readonly string[]; objective?: undefined },
+  hooks?: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & RunOptions,
+): Promise<RewardResult>;
 /** Does what `shardline eval` does. It takes a run's options too, and passes over those that only training needs. */
+export function evaluate(
+  options: EvalOptions,
+  hooks?: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & RunOptions,
+): Promise<EvalResult>;
 export async function evaluate(
   options: EvalOptions,
   hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & RunOptions = {},
-): Promise<EvalResult> {
+): Promise<EvalResult | RewardResult> {
   checkOptions("evaluate's second argument", hooks, [...RUN_OPTIONS, ...LISTENERS]);
   return await run((own) => jobs.evaluate(options, own), hooks, hooks);
+}
+
+/** Does what `shardline generate --data` does. It passes over those of a run's options that only training needs. */
+export async function generateRows(
+  options: GenerateRowsOptions,
+  hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & RunOptions = {},
+): Promise<GenerateRowsResult> {
+  checkOptions("generateRows's second argument", hooks, [...RUN_OPTIONS, ...LISTENERS]);
+  const own = withoutThoseOf(TRAIN_SCHEMA, GENERATE_ROWS_SCHEMA, options);
+  return await run((ownHooks) => jobs.generateRows(own, ownHooks), hooks, hooks);
 }
 
 /** Does what `shardline export` does. `checkpoint` may also be a run's folder, or an adapter's to merge. */
@@ -109,7 +135,7 @@ export async function exportCheckpoint(
   await exporting.exportCheckpoint(checkpoint, own, { onEvent }).catch(rethrow);
 }
 
-/** Does what `shardline generate` does, in this process, and yields the text in pieces of whole characters. */
+/** Does what `shardline generate --prompt` does, in this process, and yields the text in pieces of whole characters. */
 export async function* generateText(
   options: GenerateTextOptions,
   hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> = {},

@@ -4,13 +4,18 @@ import type { SignalWatch } from '../distributed/job/signal-watch.js';
 import { withoutTimeout, world } from '../distributed/job/world.js';
 import type { ErrorCode } from '../native/index.js';
 import type { EvalSettings, TrainSettings } from '../options/options.js';
-import type { EvalResult, Reporter, RunEvent } from '../reporters/events.js';
+import type { EvalResult, Reporter, RewardResult, RunEvent } from '../reporters/events.js';
 import type { TrainResult } from '../run/outcome.js';
 import { evaluateOnRank } from './evaluate.js';
+import { evaluateRewardsOnRank, scoresRewards } from './sampling/evaluate-rewards.js';
+import { type GenerateRowsResult, type GenerateRowsSettings, generateOnRank } from './sampling/generate-rows.js';
 import { checkRegistered, importModules } from './setup/imports.js';
 import { trainOnRank } from './train.js';
 
-export type JobRequest = { kind: 'train'; settings: TrainSettings } | { kind: 'eval'; settings: EvalSettings };
+export type JobRequest =
+  | { kind: 'train'; settings: TrainSettings }
+  | { kind: 'eval'; settings: EvalSettings }
+  | { kind: 'generate'; settings: GenerateRowsSettings };
 
 export type Job = JobRequest & {
   modelFolder: string;
@@ -20,7 +25,7 @@ export type Job = JobRequest & {
   awaited: readonly RunEvent['type'][];
 };
 
-export type JobResult = TrainResult | EvalResult;
+export type JobResult = TrainResult | EvalResult | RewardResult | GenerateRowsResult;
 
 /** What a rank tells its launcher, which answers 'ready' with the job, and 'waiting' with whether it is aborted. */
 export type RankMessage =
@@ -55,6 +60,9 @@ export async function runOnThisRank(job: Job, listener: Listener, signals: Signa
   await withoutTimeout(() => importModules(job.settings));
   checkRegistered(job.registeredType);
   const task = { modelFolder: job.modelFolder, group, report };
+  if (job.kind === 'generate') return await generateOnRank({ ...task, settings: job.settings }, signals);
+  if (job.kind === 'eval' && scoresRewards(job.settings))
+    return await evaluateRewardsOnRank({ ...task, settings: job.settings }, signals);
   if (job.kind === 'eval') return await evaluateOnRank({ ...task, settings: job.settings }, signals.abort);
   return await trainOnRank({ ...task, settings: job.settings }, { signals, handled });
 }

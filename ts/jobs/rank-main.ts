@@ -1,4 +1,4 @@
-// The script of a rank that `train` or `evaluate` launched.
+// The script of a rank that `train`, `evaluate` or `generateRows` launched.
 
 import { causeOf } from '../distributed/job/failure.js';
 import { Interrupted, SignalWatch, statusOf } from '../distributed/job/signal-watch.js';

@@ -16,6 +16,7 @@ export const EVAL_SCHEMA = z.strictObject({
   ...DATA_OPTIONS,
   ...OBJECTIVE_OPTIONS,
   ...SAMPLING_OPTIONS,
+  seed: TRAINING_OPTIONS.seed,
   ...LAYOUT_OPTIONS,
 });
 
@@ -115,7 +116,7 @@ export const GENERATE_SCHEMA = z.strictObject({
     tools: {
       type: text.optional(),
       value: 'FILE',
-      help: 'a file with a JSON list of the tools that the model may call',
+      help: 'an ES module of tools that run when the model calls them, or a JSON list of their schemas',
     },
     raw: { type: toggle.default(false), help: 'continue the prompt as it is, without the chat template' },
     templateArgs: reworded(run.templateArgs, 'variables for the chat template'),
@@ -134,7 +135,7 @@ export const GENERATE_SCHEMA = z.strictObject({
       type: amount.optional(),
       value: 'X',
       help: '0 takes the likeliest token',
-      defaultText: `0, or 1 with ${option('topK')} or ${option('topP')}`,
+      defaultText: `0, or 1 with ${option('topK')}, ${option('topP')} or ${option('samples')}`,
     },
     topK: {
       type: wholeFrom(0).optional(),
@@ -156,12 +157,29 @@ export const GENERATE_SCHEMA = z.strictObject({
   }),
   chatTemplate: run.chatTemplate,
   device: run.device,
+  callTimeout: run.callTimeout,
 });
+
+export const GENERATE_ROWS_SCHEMA = z.strictObject({
+  ...GENERATE_SCHEMA.omit({ prompt: true, system: true, raw: true }).shape,
+  ...z.object(DATA_OPTIONS).omit({ trainOn: true, addTokens: true, maxLength: true, templateArgs: true }).shape,
+  ...LAYOUT_OPTIONS,
+  cacheTokens: run.cacheTokens,
+  ...otherOptions({
+    out: { type: text, value: 'FILE', help: 'the new file of JSON Lines to write' },
+    resume: { type: toggle.default(false), help: 'keep the rows that an attempt has written before it was stopped' },
+    samples: { type: wholeFrom(1).default(1), value: 'N', help: 'completions for each row, each on a line of its own' },
+    reward: reworded(run.reward, "also write each completion's `rewards`, from these modules or reward models"),
+  }),
+});
+
+/** The command has the flags of both, and takes a prompt or else data. */
+const GENERATE_FLAGS = z.strictObject({ ...GENERATE_SCHEMA.shape, ...GENERATE_ROWS_SCHEMA.shape });
 
 export const SCHEMAS = {
   train: TRAIN_SCHEMA,
   eval: EVAL_SCHEMA,
-  generate: GENERATE_SCHEMA,
+  generate: GENERATE_FLAGS,
   data: DATA_SCHEMA,
   plan: PLAN_SCHEMA,
   export: EXPORT_SCHEMA,

@@ -105,11 +105,16 @@ export interface EvalOptions extends ModelOptions {
   reward?: string | readonly string[];
   /** An ES module of tools that the model can call while it samples, or a JSON list of their schemas. */
   tools?: string;
-  /** Answers to each prompt (default: 8 for grpo). */
+  /** Answers to each prompt (default: 8 for grpo, and otherwise 1). */
   samples?: number;
-  /** The most tokens after a prompt, with all turns and tools' results (default: 512). */
+  /**
+   * The most tokens after a prompt, with all turns and tools' results (default: 512, or up to 64 for the answers of a
+   * supervised run).
+   */
   maxNewTokens?: number;
-  /** Divides the logits before sampling (default: 1). */
+  /**
+   * Divides the logits before sampling (default: 1 in training; otherwise 0, unless another option asks for sampling).
+   */
   temperature?: number;
   /** Sample among this many of the likeliest tokens; 0 keeps all. */
   topK?: number;
@@ -117,10 +122,12 @@ export interface EvalOptions extends ModelOptions {
   topP?: number;
   /** Also end an answer at any of these texts or special tokens. */
   stop?: string | readonly string[];
-  /** The time that one call of a reward or a tool may take. */
+  /** The time that one call of a reward or a tool may take (default: 60). */
   callTimeout?: number;
-  /** The most tokens in a rank's cache while it samples. */
+  /** The most tokens in a rank's cache while it samples (default: 32768, or what one sample needs). */
   cacheTokens?: number;
+  /** Seeds the data order, dropout and new weights (default: 0). */
+  seed?: number;
   /** Processes to shard the model over (default: 1, or as many as a cluster's launcher started). */
   ranks?: number;
   /** Ranks that divide each layer's experts (default: 1). */
@@ -155,8 +162,6 @@ export interface TrainOptions extends EvalOptions {
   batchSize?: number;
   /** In place of `batchSize`: as many whole examples as fit this many tokens. */
   batchTokens?: number;
-  /** Seeds the data order, dropout and new weights (default: 0). */
-  seed?: number;
   /** If false, keep the files' order in every epoch. */
   shuffle?: boolean;
   /** One of adamw, adam, sgd, adagrad, rmsprop, adan (default: 'adamw'). */
@@ -211,7 +216,7 @@ export interface TrainOptions extends EvalOptions {
   evalEvery?: number;
   /** If false, do not keep the model with the lowest held-out loss in the run's best/. */
   keepBest?: boolean;
-  /** The held-out prompts that are answered at each evaluation, for the report. */
+  /** The held-out prompts that are answered at each evaluation, for the report (default: 3). */
   evalAnswers?: number;
   /** The folder for the model, the checkpoints and the logs. */
   out: string;
@@ -262,13 +267,13 @@ export interface ExportOptions {
   import?: string | readonly string[];
 }
 
-/** The flags of `shardline generate`, in camel case. */
+/** The flags of `shardline generate --prompt`, in camel case. */
 export interface GenerateTextOptions extends ModelOptions {
   /** A user's turn, or text to continue if the model has no chat template. */
   prompt: string;
   /** A system message before the prompt. */
   system?: string;
-  /** A file with a JSON list of the tools that the model may call. */
+  /** An ES module of tools that run when the model calls them, or a JSON list of their schemas. */
   tools?: string;
   /** Continue the prompt as it is, without the chat template. */
   raw?: boolean;
@@ -280,7 +285,7 @@ export interface GenerateTextOptions extends ModelOptions {
   stop?: string | readonly string[];
   /** Sample with the settings in the model's generation_config.json. */
   sample?: boolean;
-  /** 0 takes the likeliest token (default: 0, or 1 with `topK` or `topP`). */
+  /** 0 takes the likeliest token (default: 0, or 1 with `topK`, `topP` or `samples`). */
   temperature?: number;
   /** Sample among this many of the likeliest tokens; 0 keeps all. */
   topK?: number;
@@ -296,4 +301,80 @@ export interface GenerateTextOptions extends ModelOptions {
   chatTemplate?: string;
   /** Where to compute; auto takes a GPU if one can be used (default: 'auto'). */
   device?: 'auto' | 'cpu' | 'cuda';
+  /** The time that one call of a reward or a tool may take (default: 60). */
+  callTimeout?: number;
+}
+
+/** The flags of `shardline generate --data`, in camel case. */
+export interface GenerateRowsOptions extends ModelOptions {
+  /** An ES module of tools that run when the model calls them, or a JSON list of their schemas. */
+  tools?: string;
+  /** Variables for the chat template. */
+  templateArgs?: Record<string, unknown>;
+  /** The longest sample (default: 256). */
+  maxNewTokens?: number;
+  /** Also end before any of these texts or special tokens. */
+  stop?: string | readonly string[];
+  /** Sample with the settings in the model's generation_config.json. */
+  sample?: boolean;
+  /** 0 takes the likeliest token (default: 0, or 1 with `topK`, `topP` or `samples`). */
+  temperature?: number;
+  /** Sample among this many of the likeliest tokens; 0 keeps all. */
+  topK?: number;
+  /** Sample among the likeliest tokens that add up to this probability. */
+  topP?: number;
+  /** Above 1, makes tokens that have occurred less likely. */
+  repetitionPenalty?: number;
+  /** Seeds the sampling (default: 0). */
+  seed?: number;
+  /** Threads per rank (default: the cores, divided among the ranks). */
+  threads?: number;
+  /** In place of the model's template: a Jinja file, chatml, or another model's id or folder. */
+  chatTemplate?: string;
+  /** Where to compute; auto takes a GPU if one can be used (default: 'auto'). */
+  device?: 'auto' | 'cpu' | 'cuda';
+  /** The time that one call of a reward or a tool may take (default: 60). */
+  callTimeout?: number;
+  /** Files, folders, quoted patterns, or hf://datasets/OWNER/NAME. */
+  data: string | DataSource | readonly (string | DataSource)[];
+  /** The split of a data set on the Hub (default: train). */
+  dataSplit?: string;
+  /** That data set's subset, which the Hub also calls a config (default: the card's). */
+  dataSubset?: string;
+  /** That data set's branch, tag or commit. */
+  dataRevision?: string;
+  /** The encoding of text files without a byte-order mark, such as windows-1252 (default: UTF-8). */
+  encoding?: string;
+  /** For each standard field, its name in the files, such as prompt=question,completion=answer. */
+  columns?: Record<string, string>;
+  /** Read a prompt and a completion as a user's and an assistant's turn. */
+  asChat?: boolean;
+  /** Skip and count the rows that cannot be read. */
+  skipBadRows?: boolean;
+  /** Processes to shard the model over (default: 1, or as many as a cluster's launcher started). */
+  ranks?: number;
+  /** Ranks that divide each layer's experts (default: 1). */
+  expertParallel?: number;
+  /** Whole copies of the model, each sharded over its share of the ranks (default: 1). */
+  replicas?: number | 'hosts';
+  /** How ranks exchange tensors (default: 'auto'). */
+  transport?: 'auto' | 'shm' | 'mpi' | 'nccl';
+  /** With the same `microBatchTokens`, get the same bits on any ranks, threads and expert layout. */
+  reproducible?: boolean;
+  /** The most tokens in one forward pass (default: 2048). */
+  microBatchTokens?: number;
+  /** Let a GPU's f32 matrix multiplications round their inputs, for speed. */
+  tf32?: boolean;
+  /** The longest wait for a peer, in seconds (default: 1800). */
+  timeout?: number;
+  /** The most tokens in a rank's cache while it samples (default: 32768, or what one sample needs). */
+  cacheTokens?: number;
+  /** The new file of JSON Lines to write. */
+  out: string;
+  /** Keep the rows that an attempt has written before it was stopped. */
+  resume?: boolean;
+  /** Completions for each row, each on a line of its own (default: 1). */
+  samples?: number;
+  /** Also write each completion's `rewards`, from these modules or reward models. */
+  reward?: string | readonly string[];
 }

@@ -1,5 +1,6 @@
 // How a model's own answers are sampled and scored, in a run and in its evaluation.
 import { z } from 'zod';
+import { DEFAULT_CALL_SECONDS } from '../rollouts/tools.js';
 import { runOptions } from './declaration.js';
 import { amount, fraction, paths, positive, text, wholeFrom } from './option-types.js';
 
@@ -31,7 +32,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     onlyWith: GRPO,
     value: 'N',
     help: 'answers to each prompt',
-    defaultText: '8 for grpo',
+    defaultText: '8 for grpo, and otherwise 1',
     otherNames: ['num_generations'],
   },
   maxNewTokens: {
@@ -40,7 +41,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     onlyWith: ANY_THAT_SAMPLES,
     value: 'N',
     help: "the most tokens after a prompt, with all turns and tools' results",
-    defaultText: '512',
+    defaultText: '512, or up to 64 for the answers of a supervised run',
     otherNames: ['max_completion_length'],
   },
   temperature: {
@@ -49,7 +50,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     onlyWith: ANY_THAT_SAMPLES,
     value: 'X',
     help: 'divides the logits before sampling',
-    defaultText: '1',
+    defaultText: '1 in training; otherwise 0, unless another option asks for sampling',
   },
   topK: {
     type: wholeFrom(0).optional(),
@@ -78,6 +79,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     onlyWith: GRPO,
     value: 'SECONDS',
     help: 'the time that one call of a reward or a tool may take',
+    defaultText: String(DEFAULT_CALL_SECONDS),
   },
   cacheTokens: {
     type: wholeFrom(1).optional(),
@@ -85,6 +87,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     onlyWith: ANY_THAT_SAMPLES,
     value: 'N',
     help: "the most tokens in a rank's cache while it samples",
+    defaultText: '32768, or what one sample needs',
   },
 });
 
@@ -95,5 +98,6 @@ export const ANSWER_OPTIONS = runOptions('Evaluation', {
     onlyWith: ['objective', ['sft']],
     value: 'N',
     help: 'the held-out prompts that are answered at each evaluation, for the report',
+    defaultText: '3',
   },
 });

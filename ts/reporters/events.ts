@@ -57,6 +57,26 @@ export interface EvalResult extends Score {
   readonly sources?: readonly SourceMetrics[];
 }
 
+/** The means over the samples of some rows. Each reward's own is under `reward/NAME`. */
+export interface RewardScore extends Figures {
+  /** The sum of the rewards. */
+  readonly reward: number;
+  /** The sampled tokens, over all turns. */
+  readonly length: number;
+  /** The share of the samples that reached the limit. */
+  readonly cutShare: number;
+  /** The number of sampled tokens in all. */
+  readonly tokens: number;
+  /** The number of rows. */
+  readonly examples: number;
+}
+
+/** What `evaluate` gives with a `reward` and no objective. */
+export interface RewardResult extends RewardScore {
+  /** Where the data has several sources, each with its `name`, or else its path. */
+  readonly sources?: readonly (RewardScore & { readonly name: string })[];
+}
+
 /** One line of eval.jsonl. */
 export interface EvalMetrics extends EvalResult {
   /** The steps that were finished, from 0. */
@@ -77,7 +97,8 @@ export type RunEvent =
   | { readonly type: 'evaluation'; readonly metrics: EvalMetrics }
   | { readonly type: 'tokenizing'; readonly bytes: number; readonly totalBytes: number }
   | { readonly type: 'checkpoint'; readonly path: string }
-  | { readonly type: 'evaluating'; readonly done: number; readonly examples: number };
+  | { readonly type: 'evaluating'; readonly done: number; readonly examples: number }
+  | { readonly type: 'generating'; readonly done: number; readonly examples: number };
 
 export type Reporter = (event: RunEvent) => void;
 

@@ -37,10 +37,18 @@ export const isShare = (name: string): boolean => /(accuracy|share)$/i.test(name
 export const formatFigure = (name: string, value: Reading): string =>
   name === 'loss' ? formatLoss(value) : isShare(name) ? formatShare(value) : formatNumber(value);
 
+/** What a person looks for first. */
+const LEADING = /^(accuracy |reward[ /])/;
+
 /** The loss, and then the figures by name: "loss 1.1520", "accuracy 80.6%". */
-export function describeFigures(metrics: Figures & { readonly loss: Reading }): string[] {
+export function describeFigures(metrics: Figures): string[] {
   const figures = figuresIn(metrics).map(([name, value]) => `${name} ${formatFigure(name, value)}`);
-  return [`loss ${formatLoss(metrics.loss)}`, ...figures.sort()];
+  const [leading, others] = [true, false].map((leads) => figures.filter((one) => LEADING.test(one) === leads).sort());
+  return [
+    ...('loss' in metrics ? [`loss ${formatLoss(metrics.loss as Reading)}`] : []),
+    ...(leading ?? []),
+    ...(others ?? []),
+  ];
 }
 
 /** As short as an axis needs it: 20k, 1.5M. */

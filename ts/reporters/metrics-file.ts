@@ -1,6 +1,6 @@
-// Takes a log, such as metrics.jsonl, back to the step that a run resumes from.
-import { closeSync, openSync, readSync, truncateSync } from 'node:fs';
-import { withIoErrors } from '../support/files.js';
+// Reads a log, such as metrics.jsonl, or takes it back to the step that a run resumes from.
+import { closeSync, fstatSync, openSync, readSync, truncateSync } from 'node:fs';
+import { isFile, withIoErrors } from '../support/files.js';
 
 const CHUNK_BYTES = 1 << 20;
 /** Experts' loads are nearly all of a line, so they are parsed for about this many steps, and for the latest. */
@@ -30,7 +30,7 @@ export function isOwnLog(path: string, field = 'loss'): boolean {
 }
 
 /** The lines that are whole, with their line feeds. A kill may have cut the last one short. */
-function* wholeLines(path: string): Generator<Buffer> {
+export function* wholeLines(path: string): Generator<Buffer> {
   const file = openSync(path, 'r');
   try {
     let buffer = Buffer.alloc(CHUNK_BYTES);
@@ -49,6 +49,29 @@ function* wholeLines(path: string): Generator<Buffer> {
   } finally {
     closeSync(file);
   }
+}
+
+function readTail(path: string, most: number): string {
+  const file = openSync(path, 'r');
+  try {
+    const { size } = fstatSync(file);
+    const tail = Buffer.alloc(Math.min(size, most));
+    return tail.toString('utf8', 0, readSync(file, tail, 0, tail.length, size - tail.length));
+  } finally {
+    closeSync(file);
+  }
+}
+
+/** The lines within a log's last `most` bytes, without those that are cut or damaged. */
+export function readLog<Line>(path: string, most = Number.POSITIVE_INFINITY): Line[] {
+  const text = isFile(path) ? withIoErrors(`read ${path}`, () => readTail(path, most)) : '';
+  return text.split('\n').flatMap((line) => {
+    try {
+      return [JSON.parse(line) as Line];
+    } catch {
+      return [];
+    }
+  });
 }
 
 function withoutLoad(line: Buffer): string {

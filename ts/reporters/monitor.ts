@@ -4,6 +4,8 @@ import { messageOf } from '../native/index.js';
 import type { EvalMetrics, Reporter, StepMetrics } from './events.js';
 import type { History } from './history.js';
 import { type RunDescription, type RunState, renderPage } from './page/page.js';
+import type { Texts } from './page/texts.js';
+import { latestAnswers, latestSamples } from './samples.js';
 import { EventFile } from './tensorboard.js';
 
 export const REPORT_FILE = 'report.html';
@@ -67,7 +69,7 @@ export class Monitor {
     this.#attempt(REPORT_FILE, (path) => {
       const draft = join(this.run.options.out, `.${REPORT_FILE}.partial`);
       try {
-        writeFileSync(draft, renderPage(this.run, this.history, this.#state));
+        writeFileSync(draft, renderPage(this.run, this.history, this.#state, this.#texts()));
         renameSync(draft, path);
       } finally {
         rmSync(draft, { force: true });
@@ -75,6 +77,15 @@ export class Monitor {
     });
     const rest = Math.max(REST_MILLISECONDS, REST_FACTOR * (performance.now() - began));
     this.#restsUntil = performance.now() + Math.min(rest, LONGEST_REST_MILLISECONDS);
+  }
+
+  /** The files may still have lines of steps that a resume takes again. */
+  #texts(): Texts {
+    const [{ options, objective }, { latest, latestEvaluation }] = [this.run, this.history];
+    return {
+      answers: latestEvaluation ? latestAnswers(options.out, latestEvaluation.step) : [],
+      samples: objective.sample && latest ? latestSamples(options.out, latest.step) : [],
+    };
   }
 
   #attempt(name: string, write: (path: string) => void): void {

@@ -1,10 +1,10 @@
 // What a run's folder says of its outcome.
-import { closeSync, existsSync, fstatSync, openSync, readSync } from 'node:fs';
+import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
 import type { TrainSettings } from '../options/options.js';
 import type { EvalMetrics, StepMetrics } from '../reporters/events.js';
-import { isFile, withIoErrors } from '../support/files.js';
+import { readLog } from '../reporters/metrics-file.js';
 import { BEST_FOLDER, stampedAmong } from './best-folder.js';
 import { RUN_FILE } from './checkpoint-folder.js';
 import { readIfValid } from './read-if-valid.js';
@@ -12,7 +12,6 @@ import { resultName } from './trained-model.js';
 
 export const METRICS_FILE = 'metrics.jsonl';
 export const EVAL_FILE = 'eval.jsonl';
-export const SAMPLES_FILE = 'samples.jsonl';
 /** Room for a line of metrics.jsonl, which as a whole may be gigabytes. */
 const TAIL_BYTES = 1 << 20;
 
@@ -36,29 +35,6 @@ export interface TrainResult {
   readonly bestEvaluation?: EvalMetrics;
   /** The model or adapter of that evaluation, if best/ holds it. */
   readonly bestFolder?: string;
-}
-
-function readTail(path: string, most: number): string {
-  const file = openSync(path, 'r');
-  try {
-    const { size } = fstatSync(file);
-    const tail = Buffer.alloc(Math.min(size, most));
-    return tail.toString('utf8', 0, readSync(file, tail, 0, tail.length, size - tail.length));
-  } finally {
-    closeSync(file);
-  }
-}
-
-/** The lines within a log's last `most` bytes, without those that are cut or damaged. */
-function readLog<Line>(path: string, most = Number.POSITIVE_INFINITY): Line[] {
-  const text = isFile(path) ? withIoErrors(`read ${path}`, () => readTail(path, most)) : '';
-  return text.split('\n').flatMap((line) => {
-    try {
-      return [JSON.parse(line) as Line];
-    } catch {
-      return [];
-    }
-  });
 }
 
 export const evaluationsIn = (out: string): EvalMetrics[] => readLog(join(out, EVAL_FILE));

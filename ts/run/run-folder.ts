@@ -19,6 +19,7 @@ import { History } from '../reporters/history.js';
 import { isOwnLog, rewind } from '../reporters/metrics-file.js';
 import { Monitor, REPORT_FILE, TENSORBOARD_FOLDER } from '../reporters/monitor.js';
 import type { RunDescription } from '../reporters/page/page.js';
+import { SAMPLES_FILE } from '../reporters/samples.js';
 import { isFile, isFolder, withIoErrors } from '../support/files.js';
 import { processorOf } from '../tensor/device.js';
 import { BEST_FOLDER, isFormerBest } from './best-folder.js';
@@ -26,7 +27,7 @@ import { CHECKPOINTS_FOLDER, CheckpointFolder, RUN_FILE } from './checkpoint-fol
 import { IDENTITY, type Identity, type Kernels } from './checkpoint-state.js';
 import { FolderLock } from './folder-lock.js';
 import { Outage } from './outage.js';
-import { EVAL_FILE, METRICS_FILE, optionsOfRun, SAMPLES_FILE } from './outcome.js';
+import { EVAL_FILE, METRICS_FILE, optionsOfRun } from './outcome.js';
 import type { RankTask } from './rank-task.js';
 import { readIfValid } from './read-if-valid.js';
 

@@ -13,6 +13,10 @@ export function withFields(json: string, changes: Record<string, unknown>): stri
   return `${stringify({ ...parseFields(json), ...changes }, null, 2)}\n`;
 }
 
+/** The same on one line, without its line feed. */
+export const lineWithFields = (json: string, changes: Record<string, unknown>): string =>
+  stringify({ ...parseFields(json), ...changes }) as string;
+
 /** The fields of an object within a JSON object, as `withFields` takes them. */
 export const sectionOf = (json: string, name: string): Fields => parseFields(json)[name] as Fields;
 

@@ -16,6 +16,7 @@ import type { RankTask } from '../run/rank-task.js';
 import type { RunFolder } from '../run/run-folder.js';
 import { isResultFile, saveResult } from '../run/trained-model.js';
 import { isFolder, withIoErrors } from '../support/files.js';
+import { Answers } from './answers.js';
 import { exportFault } from './non-finite.js';
 import { scoreExamples } from './score.js';
 import type { StepRunner } from './step-runner.js';
@@ -67,6 +68,7 @@ export class Validation {
   readonly #bestFolder: BestFolder;
   readonly #fingerprint: string | undefined;
   readonly #bestSteps: number[];
+  readonly #answers: Answers;
   #latest: EvalMetrics | undefined;
   #best: EvalMetrics | undefined;
   #hasWarnedOfBest = false;
@@ -84,6 +86,7 @@ export class Validation {
     this.#bestSteps = lines.filter(({ best }) => best).map(({ step }) => step);
     this.#latest = lines.at(-1);
     this.#best = lines.findLast(({ best }) => best);
+    this.#answers = new Answers(task, decoder, heldOut?.examples, this.#latest?.step);
     this.#bestFolder = new BestFolder(folder.path, folder.checkpoints, (name) => isResultFile(task.settings, name));
     folder.onFirstRank('rewind the best model', () => this.#bestFolder.rewind(this.#bestSteps));
     this.#fingerprint = heldOut && folder.onFirstRank('held-out data', () => heldOut.fingerprint(identity));
@@ -110,6 +113,8 @@ export class Validation {
       betweenWaves: () => checkpointer.atBoundary(moment),
       onFault: (fault) => warn(`after step ${step}, the held-out ${fault}`),
     });
+    // Whichever rank was told to stop says so again at the boundary.
+    if (await this.#answers.give(step, runner.prepared, checkpointer.controls)) await checkpointer.atBoundary(moment);
     const isAhead = beats(runner.prepared.objective, result, this.#best);
     const fault = isAhead && exportFault(runner, task.settings);
     if (fault) warn(`the model of step ${step} does not count as the best: ${fault}`);

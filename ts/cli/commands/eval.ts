@@ -11,6 +11,7 @@ import { Progress, sourceLine } from '../progress.js';
 const EXAMPLES = `
 Without --objective, the loss is the mean cross-entropy per target, and the accuracy is the share of targets that were
 the likeliest token. Give the data flags that the training had, so that the targets are the same.
+With --reward, the model answers each row's prompt instead, and each reward's mean is reported.
 
 Examples:
   A trained model:
@@ -20,10 +21,13 @@ Examples:
     shardline eval --config run.yaml --model run/adapter --data held-out.jsonl
 
   An adapter on its base model, on two ranks, for a script to read:
-    shardline eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter run/best --data held-out.jsonl --ranks 2 --json`;
+    shardline eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter run/best --data held-out.jsonl --ranks 2 --json
+
+  The rewards of a trained model's answers:
+    shardline eval --model run/model --data held-out.jsonl --reward rewards.js`;
 
 export const evalCommand: Command = addFlags(new Command('eval'), EVAL_SCHEMA)
-  .description("measure a model's loss and token accuracy on some data")
+  .description("measure a model's loss and token accuracy, or its rewards, on some data")
   .option('--json', 'print one line of JSON')
   .addHelpText('after', EXAMPLES)
   .action(async (_, command: Command) => {

@@ -23,6 +23,7 @@ import { type Device, Gradients, memoryUse, scope, setMemoryLimit, useMetaDevice
 import { zeros } from '../../tensor/ops/general.js';
 import { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { DTYPE_BYTES, type Tensor } from '../../tensor/tensor.js';
+import { rehearseAnswers } from '../../trainer/answers.js';
 import { addWave } from '../../trainer/score.js';
 import { StepRunner } from '../../trainer/step-runner.js';
 import { makeMesh } from '../setup/mesh.js';
@@ -245,6 +246,7 @@ function stepAndEvaluate(prepared: PreparedObjective, rehearsal: Rehearsal, obse
   evaluating(decoder, () =>
     addWave(runner.prepared, Array(ranks).fill(evaluation.microbatch), evaluation.examples, []),
   );
+  rehearseAnswers(runner.model, evaluation.examples, run);
 }
 
 /*

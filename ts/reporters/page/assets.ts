@@ -55,6 +55,12 @@ section dl { margin-top: 8px; columns: 320px; column-gap: 32px; font: 12.5px/1.5
 section dl div { display: flex; justify-content: space-between; gap: 16px; padding: 3px 0; break-inside: avoid;
   border-top: 1px solid var(--rule) }
 section dt { white-space: nowrap } section dd { text-align: right; white-space: pre-wrap }
+.texts { margin-bottom: 12px }
+article { display: grid; grid-template-columns: repeat(auto-fit, minmax(220px, 1fr)); gap: 8px 20px; margin-top: 10px;
+  padding-top: 10px; border-top: 1px solid var(--rule) }
+h3 { margin: 0; font-size: 12px; overflow-wrap: anywhere } h3 small { display: inline; margin-left: 8px }
+pre { margin: 4px 0 0; max-height: 16em; overflow-y: auto; font: 12.5px/1.5 ui-monospace, monospace;
+  white-space: pre-wrap; overflow-wrap: anywhere }
 `;
 
 export const REFRESH_SECONDS = 5;

@@ -20,6 +20,7 @@ import { REFRESH_SECONDS, SCRIPT, STYLE } from './assets.js';
 import { type Chart, drawChart, type Line } from './chart.js';
 import { Html, html } from './html.js';
 import { drawLoadMap } from './load-map.js';
+import { drawTexts, type Texts } from './texts.js';
 
 export type RunState = 'running' | 'stopped' | 'failed' | 'finished';
 
@@ -27,7 +28,7 @@ export interface RunDescription {
   readonly options: TrainSettings;
   readonly ranks: number;
   readonly steps: number;
-  readonly objective: Pick<Objective, 'unit' | 'best'>;
+  readonly objective: Pick<Objective, 'unit' | 'best' | 'sample'>;
 }
 
 const STATE_NAMES = { running: 'Running', stopped: 'Stopped', failed: 'Failed', finished: 'Finished' };
@@ -122,7 +123,7 @@ function optionsOf(options: TrainSettings): Html[] {
 }
 
 /** The text of report.html. */
-export function renderPage(run: RunDescription, history: History, state: RunState): string {
+export function renderPage(run: RunDescription, history: History, state: RunState, texts?: Texts): string {
   const { options, ranks, steps } = run;
   const name = basename(resolve(options.out));
   const step = history.latest?.step ?? 0;
@@ -151,6 +152,7 @@ ${tilesOf(history, run, state)}
 ${chartsOf(history, run).map((chart) => drawChart(chart, step))}
 ${drawLoadMap(history.recentLoad)}
 </main>
+${texts && drawTexts(texts)}
 <section><h2>Options</h2><dl>${optionsOf(options)}</dl></section>
 <div id="cursor" hidden></div><div id="tip" hidden></div>
 <script>${new Html(SCRIPT)}</script>
