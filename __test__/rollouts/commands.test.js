@@ -1,10 +1,18 @@
 // `generate --data`, `eval --reward`, and the answers that a supervised run shows.
 import { appendFileSync, existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import test from 'ava';
-import { evaluate, generateRows, generateText, Trainer } from '../../dist/index.js';
+import {
+  evaluate,
+  generateRows,
+  generateText,
+  loadAdapter,
+  loadDecoder,
+  scoreChats,
+  Trainer,
+} from '../../dist/index.js';
 import { plan } from '../../dist/jobs/plan/index.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
-import { inSweeps } from '../support/sweeps.js';
+import { inSweeps, sampled } from '../support/sweeps.js';
 import { assertFails, cli, outcomeOf, startCli, until, writeModel, writeRows } from '../trainer/support.js';
 import { ADDER, asked, CALL, CALLING, distinct, linesOf, scripted } from './support.js';
 
@@ -84,6 +92,31 @@ test.serial("an evaluation gives each reward's mean over what generate writes", 
   });
 });
 
+for (const ranks of sampled([1, 3], 0)) {
+  test.serial(`a reward model on ${ranks} ranks gives its own score, whatever the model says`, async (t) => {
+    const next = { '\n': ['y', '<|im_end|>', '<|mark|>', '<think>'], '<think>': 'a', a: '</think>', '?': 'y' };
+    const { options, at } = await scripted(t, next, [asked('One'), { prompt: 'Two?' }]);
+    writeByteTokenizer(at('base'));
+    const model = await writeModel(at('base'), 1, { vocab_size: 258 });
+    const data = writeRows(at('pairs.jsonl'), [{ prompt: 'a', chosen: 'b', rejected: 'c' }]);
+    const trainer = new Trainer({ model, data, objective: 'reward', out: at('run'), device: 'cpu', loraRank: 2 });
+    const { folder: reward } = await trainer.run({ inProcess: true });
+    await generateRows({ ...options, reward, samples: 16, ranks, out: at('out') }, HERE);
+    const lines = linesOf(at('out'));
+    t.deepEqual(distinct(lines.map(({ completion }) => completion)), ['', '<think>a</think>', '<|mark|>', 'y']);
+    const judge = await loadDecoder(model);
+    loadAdapter(judge, reward);
+    const chats = lines.map(({ messages, prompt, completion }) =>
+      messages ? [...messages, { role: 'assistant', content: completion }] : prompt + completion,
+    );
+    t.deepEqual(
+      lines.map(({ rewards }) => rewards.adapter),
+      scoreChats(judge.initialize({ device: 'cpu' }), chats),
+    );
+    await t.throwsAsync(evaluate({ ...options, reward: model }, HERE), { message: /no head that gives scores/ });
+  });
+}
+
 test.serial("a prompt's answer calls the tools of a module", async (t) => {
   const { options, file } = await scripted(t, { ...CALLING, '\n': '<tool_call>' }, []);
   const notes = [];
@@ -128,6 +161,16 @@ test.serial('held-out prompts are answered at each evaluation, and that changes 
   for (const part of ['After step 0', 'After step 2', '&lt;/pre&gt;&lt;script&gt;1', '&lt;b&gt;Yes'])
     t.true(page.includes(part), part);
   t.notRegex(page, /<script>1|<b>Yes|stale/);
+});
+
+test.serial("the report has the latest step's best and worst samples, as text", async (t) => {
+  const { options, at, file } = await scripted(t, { '?': ['<think>', 'n'] }, [{ prompt: '<i>?' }]);
+  const reward = file('r.mjs', 'export const long = ({ completion }) => completion.length;');
+  const run = { ...options, objective: 'grpo', reward, out: at('run'), steps: 2, batchSize: 1 };
+  await new Trainer(run).run({ inProcess: true });
+  const [, section] = /Samples of step 2(.*?)<\/section>/s.exec(readFileSync(at('run', 'report.html'), 'utf8'));
+  const words = section.replace(/<[^>]*>/g, ' ').replace(/\s+/g, ' ');
+  t.regex(words, /^ Prompt .*line 1 &lt;i&gt;\? Reward 7 &lt;think&gt; Reward 1 n $/);
 });
 
 inSweeps(test.serial)("a file of the user's own under the answers' name is left alone", async (t) => {

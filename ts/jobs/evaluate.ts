@@ -1,6 +1,6 @@
 import { setImmediate } from 'node:timers/promises';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
-import { Interrupted, statusOf } from '../distributed/job/signal-watch.js';
+import { Interrupted, type SignalWatch, statusOf } from '../distributed/job/signal-watch.js';
 import { withoutTimeout } from '../distributed/job/world.js';
 import { shardDecoder } from '../models/sharded/sharded-decoder.js';
 import { ShardlineError } from '../native/index.js';
@@ -15,7 +15,7 @@ import { openObjective, prepareObjective } from './setup/objective.js';
 import { readOnAllRanks } from './setup/run-data.js';
 
 /** One rank's part of `shardline eval`. */
-export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: AbortSignal): Promise<EvalResult> {
+export async function evaluateOnRank(task: RankTask<EvalSettings>, signals: SignalWatch): Promise<EvalResult> {
   const { settings, group, report } = task;
   const mesh = makeMesh(settings, group);
   const { objective } = await openObjective(task);
@@ -26,11 +26,12 @@ export async function evaluateOnRank(task: RankTask<EvalSettings>, abort?: Abort
   const model = await withoutTimeout(() => shardDecoder(decoder, mesh, { device: settings.device }));
   const betweenWaves = async (): Promise<void> => {
     await setImmediate();
-    const votes = exchangeJson(group, 'whether to stop', abort?.aborted ?? false);
+    const votes = exchangeJson(group, 'whether to stop', signals.abort?.aborted ?? false);
     if (votes.includes(true)) throw new Interrupted(statusOf('SIGTERM'));
   };
   const setup = { model, mesh, decoder, dataSets: [{ examples }], betweenWaves };
   using prepared = await prepareObjective(objective, setup, task);
+  prepared.signals = signals;
   return await scoreExamples(prepared, examples, task, {
     betweenWaves,
     onFault(fault) {

@@ -63,6 +63,6 @@ export async function runOnThisRank(job: Job, listener: Listener, signals: Signa
   if (job.kind === 'generate') return await generateOnRank({ ...task, settings: job.settings }, signals);
   if (job.kind === 'eval' && scoresRewards(job.settings))
     return await evaluateRewardsOnRank({ ...task, settings: job.settings }, signals);
-  if (job.kind === 'eval') return await evaluateOnRank({ ...task, settings: job.settings }, signals.abort);
+  if (job.kind === 'eval') return await evaluateOnRank({ ...task, settings: job.settings }, signals);
   return await trainOnRank({ ...task, settings: job.settings }, { signals, handled });
 }

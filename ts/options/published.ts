@@ -113,7 +113,8 @@ export interface EvalOptions extends ModelOptions {
    */
   maxNewTokens?: number;
   /**
-   * Divides the logits before sampling (default: 1 in training; otherwise 0, unless another option asks for sampling).
+   * Divides the logits before sampling, and before a distillation compares them (default: 1 in training; otherwise 0,
+   * unless another option asks for sampling).
    */
   temperature?: number;
   /** Sample among this many of the likeliest tokens; 0 keeps all. */

@@ -49,7 +49,7 @@ export const SAMPLING_OPTIONS = runOptions('Sampling', {
     role: 'result',
     onlyWith: ANY_THAT_SAMPLES,
     value: 'X',
-    help: 'divides the logits before sampling',
+    help: 'divides the logits before sampling, and before a distillation compares them',
     defaultText: '1 in training; otherwise 0, unless another option asks for sampling',
   },
   topK: {

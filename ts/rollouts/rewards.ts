@@ -1,5 +1,4 @@
-// The functions and the models that score episodes.
-import { basename, resolve } from 'node:path';
+// The functions that score episodes.
 import type { Prompt } from '../data/examples.js';
 import { option } from '../native/index.js';
 import { badInput } from '../support/bad-input.js';
@@ -12,11 +11,15 @@ import { DEFAULT_CALL_SECONDS, isModule } from './tools.js';
 export const isRewardModule = (path: string): boolean => isModule(path) || isFile(path);
 
 /** Each reward is reported as a figure, whose name has only these characters. */
-const asName = (name: string): string => name.replace(/[^\w.-]/g, '_');
+export const asName = (name: string): string => name.replace(/[^\w.-]/g, '_');
 
-export const nameOfModel = (path: string): string => asName(basename(resolve(path)));
+/** What an episode answers, and where that is in the data. */
+export interface Scored {
+  readonly prompt: Prompt;
+  readonly place: string | undefined;
+}
 
-export function badReward(name: string, path: string, failure: string, prompt: Prompt, place?: string): RolloutError {
+export function badReward(name: string, path: string, failure: string, { prompt, place }: Scored): RolloutError {
   const row = prompt.row.length > 200 ? `${prompt.row.slice(0, 200)}…` : prompt.row;
   return new RolloutError(`the reward "${name}" of ${path} ${failure}, on ${place ? `${place}: ` : 'the row '}${row}`);
 }
@@ -50,13 +53,14 @@ export class RewardFunctions implements Disposable {
     return this.#functions.map(({ name }) => name);
   }
 
-  async score(prompt: Prompt, { completion, messages }: Episode, place?: string): Promise<Record<string, number>> {
-    const input = { prompt: prompt.messages ?? prompt.text ?? '', completion, messages };
+  async score({ completion, messages }: Episode, about: Scored): Promise<Record<string, number>> {
+    const { prompt } = about;
+    const input = { prompt: prompt.messages ?? prompt.text, completion, messages };
     const scores = this.#functions.map(async ({ name, exported, module }) => {
       const outcome = await module.call({ name: exported, input, row: prompt.row });
       if ('value' in outcome) return [name, outcome.value];
       const fix = outcome.isLate ? ` (${option('callTimeout')})` : '';
-      throw badReward(exported, module.setup.path, outcome.failure + fix, prompt, place);
+      throw badReward(exported, module.setup.path, outcome.failure + fix, about);
     });
     return Object.fromEntries(await Promise.all(scores));
   }

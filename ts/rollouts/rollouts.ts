@@ -1,6 +1,6 @@
 // Samples and scores the answers to some prompts, on all ranks.
 import { deserialize, serialize } from 'node:v8';
-import type { Example, Prompt } from '../data/examples.js';
+import type { Example } from '../data/examples.js';
 import { exchangeJson } from '../distributed/job/exchange-json.js';
 import type { Group } from '../distributed/job/group.js';
 import { Interrupted } from '../distributed/job/signal-watch.js';
@@ -15,7 +15,8 @@ import { badInput } from '../support/bad-input.js';
 import type { Tokenizer } from '../text/tokenizer.js';
 import { type Episode, RolloutError } from './episode.js';
 import { Player, type PlayerSettings, type Question } from './player.js';
-import { isRewardModule, RewardFunctions } from './rewards.js';
+import { type OtherModel, RewardModel } from './reward-model.js';
+import { isRewardModule, RewardFunctions, type Scored } from './rewards.js';
 import { isModule, type ToolSettings, Tools } from './tools.js';
 
 export interface RolloutSetup {
@@ -23,8 +24,8 @@ export interface RolloutSetup {
   readonly mesh: Mesh;
   readonly decoder: PretrainedDecoder;
   readonly tokenizer: Tokenizer;
-  /** Needed for reward models. */
-  loadModel?(name: string): Promise<ShardedDecoder & { readonly model: PretrainedDecoder }>;
+  /** For reward models, which stay the caller's to dispose of. */
+  loadModel?(name: string): Promise<OtherModel>;
 }
 
 export interface RolloutSettings extends SamplingOptions, SamplerOptions, PlayerSettings, ToolSettings {
@@ -47,12 +48,17 @@ export interface RolloutOptions {
   onProgress?(share: number): void;
 }
 
+/** An episode with its functions' rewards, and for each reward model the tokens that it has yet to score. */
+interface Played {
+  readonly episode: Episode;
+  readonly about: Scored;
+  readonly toScore: readonly Int32Array[];
+}
+
 /** An error on its way between ranks. */
 type Failure = { status: number } | { code: ErrorCode; message: string };
 
 const STOP_POLL_MILLISECONDS = 50;
-/** That of a bare list of tokens. */
-const NO_PROMPT: Prompt = { row: '{}' };
 
 function failureOf(error: unknown): Failure {
   if (error instanceof Interrupted) return { status: error.status };
@@ -81,11 +87,14 @@ export class Rollouts implements Disposable {
   readonly #player: Player;
   readonly #tools: Tools | undefined;
   readonly #functions: RewardFunctions;
+  readonly #models: RewardModel[] = [];
+  readonly #tokenizer: Tokenizer;
 
   private constructor(on: RolloutSetup, settings: RolloutSettings, functions: RewardFunctions, tools?: Tools) {
     const { cacheTokens, recordsExperts, keepsWeights, passTokens, stopTokens = [] } = settings;
     [this.#group, this.#settings, this.#functions, this.#tools] = [on.mesh.world, settings, functions, tools];
     this.#maxPositions = on.decoder.config.maxPositions;
+    this.#tokenizer = on.tokenizer;
     const ends = [...stopTokens, ...on.decoder.eosTokens];
     this.#player = new Player(on.tokenizer, { ...settings, stopTokens: ends }, tools);
     this.#sampler = new Sampler(on.model, { cacheTokens, recordsExperts, keepsWeights, passTokens });
@@ -101,6 +110,8 @@ export class Rollouts implements Disposable {
       const tools = path && isModule(path) ? await withoutTimeout(() => Tools.open(path, callTimeout)) : undefined;
       if (tools) started.push(tools);
       const rollouts = new Rollouts(on, settings, functions, tools);
+      for (const name of reward.filter((one) => !isRewardModule(one)))
+        rollouts.#models.push(new RewardModel(name, (await on.loadModel?.(name)) as OtherModel, on.mesh));
       rollouts.#checkNames();
       return rollouts;
     } catch (error) {
@@ -111,7 +122,7 @@ export class Rollouts implements Disposable {
 
   /** In the order of an episode's `rewards`. */
   get rewardNames(): string[] {
-    return this.#functions.names;
+    return [...this.#functions.names, ...this.#models.map(({ name }) => name)];
   }
 
   /**
@@ -124,7 +135,7 @@ export class Rollouts implements Disposable {
     // A prompt's samples stay on one rank where they can, which then computes it once.
     const [first, end] = [rank, rank + 1].map((at) => Math.ceil((at * prompts.length * samples) / size));
     const indices = Array.from({ length: (end as number) - (first as number) }, (_, at) => (first as number) + at);
-    const own = await this.#serve(options, (signal) => {
+    const played = await this.#serve(options, (signal) => {
       let done = 0;
       return indices.map(async (index) => {
         const at = Math.floor(index / samples);
@@ -134,6 +145,11 @@ export class Rollouts implements Disposable {
         return episode;
       });
     });
+    const own = played.map(({ episode }) => episode);
+    for (const [index, model] of this.#models.entries()) {
+      const scores = model.score(played.map(({ about, toScore }) => ({ about, tokens: toScore[index] as Int32Array })));
+      for (const [at, { rewards }] of own.entries()) rewards[model.name] = scores[at] as number;
+    }
     const all = size === 1 ? own : this.#share(own);
     return prompts.map((_, at) => all.slice(at * samples, (at + 1) * samples));
   }
@@ -160,11 +176,15 @@ export class Rollouts implements Disposable {
     this.#tools?.[Symbol.dispose]();
   }
 
-  async #episode(example: Example, key: number[], place: string | undefined, signal: AbortSignal): Promise<Episode> {
-    const { tokens, prompt = NO_PROMPT } = example;
+  async #episode(example: Example, key: number[], place: string | undefined, signal: AbortSignal): Promise<Played> {
+    const { tokens, prompt: given = { row: '{}' } } = example;
+    // A prompt may have come as token ids.
+    const prompt = given.messages ? given : { ...given, text: given.text ?? this.#tokenizer.decode(tokens) };
     const budget = Math.min(this.#settings.maxNewTokens, this.#maxPositions - tokens.length);
     const episode = await this.#play({ tokens, prompt, budget }, key, signal);
-    return { ...episode, rewards: await this.#functions.score(prompt, episode, place) };
+    const about = { prompt, place };
+    const toScore = this.#models.map((model) => model.tokensOf(episode, about));
+    return { episode: { ...episode, rewards: await this.#functions.score(episode, about) }, about, toScore };
   }
 
   async #play(question: Question, key: number[], signal: AbortSignal): Promise<Episode> {
@@ -175,11 +195,11 @@ export class Rollouts implements Disposable {
   }
 
   /** Decodes until the episodes that `start` gives have ended on all ranks, or one has failed on any. */
-  async #serve({ signals }: RolloutOptions, start: (signal: AbortSignal) => Promise<Episode>[]): Promise<Episode[]> {
+  async #serve({ signals }: RolloutOptions, start: (signal: AbortSignal) => Promise<Played>[]): Promise<Played[]> {
     const over = new AbortController();
     const heedStop = () => signals?.stop && over.abort(new Interrupted(signals.stop));
     const work = () =>
-      new Promise<Episode[]>((resolve, reject) => {
+      new Promise<Played[]>((resolve, reject) => {
         over.signal.addEventListener('abort', () => reject(over.signal.reason));
         heedStop();
         if (!over.signal.aborted) Promise.all(start(over.signal)).then(resolve, (error) => over.abort(error));

@@ -8,6 +8,7 @@ import type { SamplingOptions } from '../../models/generation/sampling.js';
 import { textUntil } from '../../models/generation/stop-texts.js';
 import { loadDecoder } from '../../models/load.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
+import { checkPredictsTokens } from '../../models/score-head.js';
 import { native, option } from '../../native/index.js';
 import { GENERATE_SCHEMA } from '../../options/commands.js';
 import { badOption, parseOptions } from '../../options/parse-options.js';
@@ -69,6 +70,7 @@ export async function* generateText(
   if (fault) report({ type: 'warning', message: describeBf16Fault(fault) });
   for (const parameter of decoder.parameters()) parameter.reset({ dtype });
   applyAdapterSettings(decoder, settings);
+  checkPredictsTokens(decoder, settings.adapter ?? model, `give it as ${option('reward')} beside a causal model`);
   using tokenizer = decoder.tokenizer();
   const source = templateSourceOf(await withTemplate(settings, decoder.folder, { report }), decoder.folder);
   const isChat = !raw && (source ?? tokenizer.chatTemplate) !== undefined;

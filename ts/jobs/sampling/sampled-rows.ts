@@ -90,9 +90,12 @@ export async function sampleRows(task: RankTask<SamplingSettings>, signals: Sign
   report({ type: 'note', message: `${to.activity} on ${describeLayout(mesh, settings)}` });
   chooseKernels(task);
   const model = await withoutTimeout(() => shardDecoder(decoder, mesh, { device }));
+  const others: PretrainedDecoder[] = [];
+  using _ = { [Symbol.dispose]: () => others.forEach((other) => void other.dispose()) };
   const loadModel = (name: string) =>
     withoutTimeout(async () => {
       const other = await openOtherModel(name, settings, report);
+      others.push(other);
       return Object.assign(shardDecoder(other, mesh, { device }), { model: other });
     });
   using rollouts = await Rollouts.open(
