@@ -3,6 +3,7 @@ import ava from 'ava';
 import {
   addAdapter,
   backward,
+  generate,
   loadDecoder,
   memoryUse,
   nn,
@@ -10,6 +11,7 @@ import {
   quantizeBase,
   Sampler,
   scope,
+  setFullTensor,
 } from '../../dist/index.js';
 import { defaultDevice } from '../../dist/tensor/device.js';
 import { assertNear, CASES, fixturePath, open, packed, variantOf } from '../models/support.js';
@@ -67,6 +69,16 @@ test('so do those with an adapter on a quantized base and on the head, which is 
   quantizeBase(decoder);
   for (const { b } of decoder.modules().flatMap(({ lora }) => lora ?? [])) b.reset({ initializer: nn.normal(0.3) });
   await assertSamplesAlike(t, decoder.initialize().train(false), REQUESTS.slice(0, 4), TIGHT);
+
+  const { lora } = decoder.head;
+  let [copies, { widenWeight }] = [0, lora];
+  lora.widenWeight = (weight) => ++copies && widenWeight.call(lora, weight);
+  const tokens = generate(decoder, [1, 2], { maxNewTokens: 5 });
+  const first = [tokens.next(), tokens.next()];
+  t.is(copies, 1);
+  scope(() => setFullTensor(lora.b, ops.neg(lora.b.value)));
+  t.is([...first, ...tokens].length, 5);
+  t.is(copies, 2, 'again after a step');
 });
 
 const START = [3, 9, 4, 1, 7];

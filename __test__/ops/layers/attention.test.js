@@ -69,26 +69,30 @@ opTable([
   },
 ]);
 
-for (const [dtype, size] of [
-  ['f32', 5],
-  ['bf16', 64],
-  ['f16', 72],
-]) {
-  test.serial(`keys in a cache give the bits of the same keys side by side, in ${dtype}`, (t) => {
-    const [room, keyBoundaries] = [211, [0, 3, 3, 110]];
+/** The type, the size of a key, the heads of a group, and options. */
+const CACHED = [
+  ['f32', 5, 2, { window: 100 }],
+  ['bf16', 64, 2, { window: 100 }],
+  ['f32', 32, 7, { softcap: 1.5 }],
+  ['f16', 96, 1, { window: 9 }],
+];
+
+for (const [dtype, size, group, more] of CACHED) {
+  test.serial(`flash or not, keys of ${size} in a cache give the bits of the same side by side in ${dtype}`, (t) => {
+    const [room, keys] = [307, 210];
     const draw = (shape, seed) => randomNormal(shape, { key: BigInt(seed), dtype });
-    const [q, k, v] = [draw([4, 4, size], 1), draw([110, 2, size], 2), draw([110, 2, size + 8], 3)];
-    const cacheRows = tensor(Int32Array.from(range(110), (key) => (37 * key) % room));
-    const [keys, values] = [k, v].map((x) => {
+    const [q, k, v] = [draw([5, 2 * group, size], 1), draw([keys, 2, size], 2), draw([keys, 2, size + 32], 3)];
+    const cacheRows = tensor(Int32Array.from(range(keys), (key) => (37 * key) % room));
+    const caches = [k, v].map((x) => {
       const cache = full(x.shape.with(0, room), Number.NaN, x);
       native.storeInCache(cache.handle, cacheRows.handle, x.handle);
       return cache;
     });
-    const options = { boundaries: [0, 3, 3, 4], keyBoundaries, window: 100 };
+    const options = { boundaries: [0, 3, 3, 4, 5], keyBoundaries: [0, 3, 3, 4, keys], ...more };
     const read = (results) => results.map((result) => result.toArray());
-    const cached = (rows) => attentionWithLogSumExp(q, keys, values, { ...options, cacheRows: rows });
+    const cached = (rows) => attentionWithLogSumExp(q, ...caches, { ...options, cacheRows: rows });
     t.deepEqual(read(cached(cacheRows)), read(attentionWithLogSumExp(q, k, v, options)));
-    t.throws(() => cached(tensor(new Int32Array(110).fill(room))), { code: 'index' });
+    t.throws(() => cached(tensor(new Int32Array(keys).fill(room))), { code: 'index' });
     t.throws(() => native.storeInCache(k.handle, cacheRows.handle, v.handle), { code: 'shape' });
   });
 }

@@ -6,9 +6,10 @@ import { Experts } from '../../nn/layers/experts.js';
 import { KeyCache } from '../../nn/mixers/key-cache.js';
 import { batches, Mixer } from '../../nn/mixers/mixer.js';
 import type { AnyModule } from '../../nn/module.js';
-import { type Device, memoryUse, noGrad, scope, tensor } from '../../tensor/index.js';
+import { type Device, memoryUse, noGrad, scope, type Tensor, tensor } from '../../tensor/index.js';
 import { concat, indexSelect } from '../../tensor/ops/general.js';
 import { DTYPE_BYTES, sizeOf } from '../../tensor/tensor.js';
+import type { Version } from '../../tensor/version.js';
 import type { Decoder, DecoderOutput } from '../decoder.js';
 import { boundariesOf, joined, type Past } from '../pass/documents.js';
 import { expertsPerToken } from '../pass/given-experts.js';
@@ -54,6 +55,8 @@ export class Passes {
   readonly #sharded: ShardedDecoder | undefined;
   readonly #modules: readonly AnyModule[];
   #keepsWeights = false;
+  /** The head with its adapter's columns, and the versions of the values that it was made of. */
+  #head: { readonly versions: readonly Version[]; weight?: Tensor } | undefined;
 
   constructor(model: ShardedDecoder | Decoder, recordsExperts = false) {
     this.#sharded = model instanceof ShardedDecoder ? model : undefined;
@@ -86,6 +89,8 @@ export class Passes {
   /** Frees the cache, and the weights that only generation has kept whole. */
   release(): void {
     this.cache.clear();
+    this.#head?.weight?.dispose();
+    this.#head = undefined;
     if (this.#keepsWeights && !this.#modelKeepsWeights)
       for (const one of this.decoder.parameters()) one.kept = undefined;
     this.#keepsWeights = false;
@@ -107,7 +112,7 @@ export class Passes {
       });
       if (lastRows.length === 0) return { routings };
       const last = indexSelect(hidden, 0, tensor(lastRows, { device: hidden.device }));
-      return { routings, logits: decoder.head.exactLogits(last) };
+      return { routings, logits: decoder.head.exactLogits(last, this.#widenedHead()) };
     };
     return inEvaluation(this.#modules, () => {
       const keeps = this.#keepsWeights || this.#modelKeepsWeights;
@@ -128,6 +133,18 @@ export class Passes {
         experts: experts?.slice(at(index), at(index + 1)),
       }));
     });
+  }
+
+  /** Nothing is held where weights are gathered for each pass, to save memory. */
+  #widenedHead(): { weight?: Tensor } | undefined {
+    const { head } = this.decoder;
+    const isWhole = (head.weight.placement.ranks ?? 1) === 1 || this.#keepsWeights || this.#modelKeepsWeights;
+    if (!head.lora || !isWhole) return undefined;
+    const versions = head.parameters().map(({ version }) => version);
+    if (this.#head?.versions.every((version, at) => version === versions[at])) return this.#head;
+    this.#head?.weight?.dispose();
+    this.#head = { versions };
+    return this.#head;
   }
 
   get #modelKeepsWeights(): boolean {

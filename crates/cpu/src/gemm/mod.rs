@@ -7,7 +7,7 @@ pub mod f32;
 mod matmul;
 pub mod matrix;
 pub mod small;
-mod transpose;
+pub mod transpose;
 
 pub use batch::multiply;
 

@@ -7,7 +7,7 @@ use shardline_cpu::buffer::{Output, read};
 use shardline_cpu::gemm::matrix::{Matrix, Values};
 use shardline_cpu::simd::prefetch;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// One head of some rows of a cache `[rows, heads, size]`.
 #[derive(Clone, Copy)]

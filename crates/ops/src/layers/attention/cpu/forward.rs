@@ -10,6 +10,7 @@ use shardline_cpu::gemm::small::Multiplier;
 use shardline_cpu::simd::{Math, Vector, dispatch};
 
 use super::block::{Arithmetic, Block, KEYS, PerQuery, QUERIES, Runs, Sizes, TILE, documents};
+use super::lone;
 use crate::layers::attention::Attention;
 
 fn buffers(attention: &Attention) -> [usize; 8] {
@@ -22,7 +23,10 @@ fn buffers(attention: &Attention) -> [usize; 8] {
 /// One task is one block of queries.
 pub fn forward(cpu: &Cpu, attention: &Attention, out: &Tensor, log_sums: &Tensor) -> Result<()> {
     let arithmetic = Arithmetic::of(cpu, attention);
-    let (pool, sizes, documents) = (cpu.pool(), Sizes::of(attention), documents(attention));
+    let (decoding, documents): (Vec<_>, Vec<_>) =
+        documents(attention).into_iter().partition(|document| lone::suits(arithmetic, attention, document));
+    lone::forward(cpu, attention, &decoding, [out, log_sums])?;
+    let (pool, sizes) = (cpu.pool(), Sizes::of(attention));
     let tasks = Runs::new(documents.iter().map(|document| document.blocks * sizes.key_heads));
     let each: usize = buffers(attention).iter().sum();
     let mut memory = cpu.scratch(each * pool.threads())?;

@@ -10,6 +10,7 @@ mod backward;
 mod block;
 mod cache;
 mod forward;
+mod lone;
 
 use shardline_core::{Result, Tensor};
 use shardline_cpu::Cpu;
