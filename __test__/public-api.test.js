@@ -60,9 +60,9 @@ inSweeps(test)('the check of the API fails on a missing comment, and on a hidden
 
 // The report shows a class alike whether it is exported as a value or as a type alone.
 test('the classes that users can construct or test for', (t) => {
-  const classesOf = (exports) => Object.keys(exports).filter((name) => /^[A-Z]/.test(name));
+  const classesOf = (exports) => Object.keys(exports).filter((name) => /^[A-Z][a-z]/.test(name));
   const atTop = `Accumulator Batches Gradients HybridContext Interrupted LossContext Mesh
-    Optimizer Schedule ShardlineError Tensor Tokenizer Trainer`;
+    Optimizer Sampler Schedule ShardlineError Tensor Tokenizer Trainer`;
   const inNn = `Attention AttentionMixer Block CausalConvolution ColumnParallelLinear Dropout Embedding FeedForward
     GatedConvolution GatedDeltaNet LatentAttention Linear Mixer MixtureOfExperts Module Norm Parameter PreNormBlock
     Rotary RowParallelLinear ZeroCenteredNorm`;

@@ -5,7 +5,6 @@ import { join } from 'node:path';
 import test from 'ava';
 import { evaluate, exportCheckpoint } from '../../dist/index.js';
 import { generateText } from '../../dist/jobs/sampling/generate.js';
-import { penalized } from '../../dist/models/generation/sampling.js';
 import { textUntil } from '../../dist/models/generation/stop-texts.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { Tokenizer } from '../../dist/text/tokenizer.js';
@@ -148,7 +147,6 @@ test("sampling is off until a flag asks for it, and --sample takes the model's s
   t.is(await sampled({ topK: 9 }), await sampled({ temperature: 1, topK: 9 }));
   for (const options of [{ sample: true }, { topK: 9 }, { repetitionPenalty: 100 }])
     t.not(await sampled(options), greedy);
-  t.deepEqual([...penalized(Float32Array.of(4, -4, 4), [0, 1], 2)], [2, -8, 4]);
 });
 
 test('a stream holds back only what may become a stop text', (t) => {

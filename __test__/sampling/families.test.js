@@ -14,7 +14,7 @@ import {
   setFullTensor,
 } from '../../dist/index.js';
 import { defaultDevice } from '../../dist/tensor/device.js';
-import { assertNear, CASES, fixturePath, open, packed, variantOf } from '../models/support.js';
+import { assertNear, CASES, fixturePath, logitsOf, open, packed, variantOf } from '../models/support.js';
 import { SWEEPS } from '../support/sweeps.js';
 import { episodesOf, inTraining, REQUESTS, rowsOfPasses, total } from './support.js';
 
@@ -28,6 +28,8 @@ const ON_GPU = [...QUICK, 'gpt_oss', 'deepseek_v3', 'lfm2'];
 const NAMES = IS_CPU ? (SWEEPS ? CASES : QUICK) : SWEEPS ? ON_GPU : ['mixtral'];
 
 async function assertSamplesAlike(t, decoder, requests, allLimits) {
+  // On a GPU, the first pass moves weights together.
+  logitsOf(decoder, [[1]]);
   const { live } = memoryUse();
   const sample = (limits) => episodesOf(new Sampler(decoder, { ...limits, recordsExperts: true }), requests);
   const together = await sample({});
@@ -116,6 +118,7 @@ function resultsOf(decoder, groups) {
 for (const name of NAMES) {
   test(`${name}: groups save the rows that documents start with in common, and change no result`, async (t) => {
     const decoder = (await open(t, fixturePath(name), { dtype: 'f32' })).train(false);
+    logitsOf(decoder, [[1]]);
     const [{ live }, rows, apart] = [memoryUse(), rowsOfPasses(decoder), resultsOf(decoder)];
     for (const recomputes of [false, true]) {
       for (const layer of decoder.layers) layer.recomputes = recomputes;
