@@ -117,3 +117,14 @@ for (const [name, fields] of Object.entries({ 'a log': { isTTY: false }, 'a dumb
     t.is(output.written, `${line(1, '1m18s')}${line(3, '1m14s')}warning: odd\n${line(4, '1m12s')}`);
   });
 }
+
+test('with many figures, rewards come first, and the held-out ones still have their line', (t) => {
+  const { report } = watch(t);
+  const figures = { cutShare: 0.25, equalShare: 0.5, kl: 0.001, length: 41.5, logprobGap: 0, rewardDeviation: 0.3 };
+  Object.assign(figures, { toolCalls: 1.25, toolErrors: 0, reward: 0.75, 'reward/correct': 0.5, 'reward/form': 0.25 });
+  report({ type: 'evaluation', metrics: { step: 0, loss: 0, seconds: 1, ...figures } });
+  const lines = report(step(1, figures)).slice(-5);
+  t.regex(lines[1], /^loss 1.5000 {2}reward 0.75 {2}reward\/correct 0.5 {2}reward\/form 0.25/);
+  t.regex(lines[3], /memory 1.50 GiB$/);
+  t.is(lines[4], 'held-out loss 0.0000  reward 0.75  reward/correct 0.5');
+});

@@ -11,9 +11,21 @@ import {
   Trainer,
 } from '../../dist/index.js';
 import { plan } from '../../dist/jobs/plan/index.js';
+import { native } from '../../dist/native/index.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
+import { byVariables } from '../support/launchers.js';
 import { inSweeps, sampled } from '../support/sweeps.js';
-import { assertFails, cli, outcomeOf, startCli, until, writeModel, writeRows } from '../trainer/support.js';
+import {
+  assertFails,
+  CLI,
+  cli,
+  flagsOf,
+  outcomeOf,
+  startCli,
+  until,
+  writeModel,
+  writeRows,
+} from '../trainer/support.js';
 import { ADDER, asked, CALL, CALLING, distinct, linesOf, scripted } from './support.js';
 
 const HERE = { inProcess: true, onWarning() {} };
@@ -117,7 +129,19 @@ for (const ranks of sampled([1, 3], 0)) {
   });
 }
 
-test.serial("a prompt's answer calls the tools of a module", async (t) => {
+test.serial("a prompt's answer warns of a bf16 kernel that is set aside", async (t) => {
+  const { options } = await scripted(t, {}, []);
+  const [{ cpuBf16Verdict }, warnings] = [native, []];
+  native.cpuBf16Verdict = () => ({ kernel: 'widened', fault: 'it is wrong' });
+  t.teardown(() => Object.assign(native, { cpuBf16Verdict }));
+  for (const precision of ['f32', 'bf16']) {
+    const onWarning = (message) => warnings.push(`${precision}: ${message}`);
+    await textOf({ model: options.model, device: 'cpu', prompt: 'Hi', precision }, { onWarning });
+  }
+  t.regex(warnings.join('\n'), /^bf16: the .* kernel is set aside, .*: it is wrong$/);
+});
+
+inSweeps(test.serial)("a prompt's answer calls the tools of a module", async (t) => {
   const { options, file } = await scripted(t, { ...CALLING, '\n': '<tool_call>' }, []);
   const notes = [];
   const given = { model: options.model, device: 'cpu', prompt: 'Add.', tools: file('t.mjs', ADDER), maxNewTokens: 80 };
@@ -163,7 +187,7 @@ test.serial('held-out prompts are answered at each evaluation, and that changes 
   t.notRegex(page, /<script>1|<b>Yes|stale/);
 });
 
-test.serial("the report has the latest step's best and worst samples, as text", async (t) => {
+inSweeps(test.serial)("the report has the latest step's best and worst samples, as text", async (t) => {
   const { options, at, file } = await scripted(t, { '?': ['<think>', 'n'] }, [{ prompt: '<i>?' }]);
   const reward = file('r.mjs', 'export const long = ({ completion }) => completion.length;');
   const run = { ...options, objective: 'grpo', reward, out: at('run'), steps: 2, batchSize: 1 };
@@ -192,7 +216,7 @@ inSweeps(test.serial)('the plan counts long answers', async (t) => {
   t.true(peaks[2] > peaks[0], String(peaks));
 });
 
-test("the command gives one rank's file on two with experts", async (t) => {
+inSweeps(test)("the command gives one rank's file on two with experts", async (t) => {
   const { at, options } = await chatRun(t);
   const given = { model: options.model, data: options.data, device: 'cpu', samples: 3, maxNewTokens: 6 };
   const config = at('run.json');
@@ -224,6 +248,16 @@ inSweeps(test)('the commands print the rewards, and refuse flags that would do n
     [options, /--out is required/],
   ])
     assertFails(t, await cli('generate', flags), 2, message);
+});
+
+inSweeps(test)("under a cluster's launcher, one rank writes the file", async (t) => {
+  const { options, at } = await scripted(t, { '?': 'y' }, questions(3));
+  const ranks = await byVariables(2, [process.execPath, CLI, 'generate', ...flagsOf({ ...options, out: at('out') })]);
+  for (const { status, stderr } of await Promise.all(ranks.map(({ ended }) => ended))) t.is(status, 0, stderr);
+  t.deepEqual(
+    linesOf(at('out')),
+    questions(3).map((row) => ({ ...row, completion: 'y' })),
+  );
 });
 
 inSweeps(test)('Ctrl-C ends a long sampling at once', async (t) => {

@@ -92,7 +92,7 @@ for (const [source, message] of sampled(UNUSABLE, 0)) {
   });
 }
 
-test('TypeScript loads where Node can load it', async (t) => {
+inSweeps(test)('TypeScript loads where Node can load it', async (t) => {
   const source = "export const one = { description: 'One.' as string, execute: (): number => 1 };";
   const schemas = toolSchemasOf({ tools: moduleFile(t, source, 'tools.mts') });
   if (process.features.typescript) t.is((await schemas)[0].function.name, 'one');
@@ -127,7 +127,7 @@ const MISDEEDS = [
   ["execSync('sleep 1000')", 'took more than 1 s'],
   ["process.kill(process.pid, 'SIGKILL')", 'was killed by SIGKILL'],
 ];
-for (const [misdeed, failure] of sampled(MISDEEDS, 0, 1)) {
+for (const [misdeed, failure] of sampled(MISDEEDS, 0)) {
   test.serial(`only the call that does ${misdeed} fails`, async (t) => {
     const call = hosted(
       t,
