@@ -19,7 +19,7 @@ import {
 import { assertClose } from '../optim/support.js';
 import { runRanks } from '../support/ranks.js';
 import { scratchFolder } from '../support/scratch.js';
-import { SWEEPS } from '../support/sweeps.js';
+import { inSweeps, SWEEPS } from '../support/sweeps.js';
 import { evaluationsOf, hashesOf, metricsOf, outcomeOf, writeRows } from '../trainer/support.js';
 import { IN_PROCESS, mean, PAIRS, pairRun, SAVE_ALWAYS, stoppedAt } from './support.js';
 
@@ -86,8 +86,8 @@ test('with LoRA the head is trained, and has one score in the trainer, reloaded,
   const best = await sl.evaluate({ ...options, adapter: bestFolder }, IN_PROCESS);
   assertClose(t, rewardsOf(best), rewardsOf(bestEvaluation));
 
-  const resumed = stoppedAt('step-000001-microbatch-1', options.out, at('three'));
-  await train({ ...options, ...resumed, ranks: 3 });
+  const resumed = stoppedAt('step-000001-microbatch-1', options.out, at('resumed'));
+  await train({ ...options, ...resumed, ranks: SWEEPS ? 3 : 1 }, { inProcess: !SWEEPS });
   t.deepEqual([outcomeOf(resumed.out), evaluationsOf(resumed.out)], [outcomeOf(options.out), evaluations]);
 });
 
@@ -137,22 +137,25 @@ test('a whole reward model is exported, scores chats as in training, and is refu
   await t.throwsAsync(sl.loadDecoder(classifier), { code: 'unsupported', message: /has one label/ });
 });
 
-test("QLoRA goes on from a causal model's adapter with added tokens, and plan has the score head", async (t) => {
-  const { at, options: pairs } = await pairRun(t, { steps: 1 });
-  const texts = writeRows(at('texts.jsonl'), [{ text: 'a<new>b' }]);
-  const causal = { loraRank: 2, loraTargets: ['q_proj', 'lm_head'], addTokens: ['<new>'], quantize: 'nf4' };
-  await train({ ...pairs, ...causal, data: texts, out: at('sft') }, IN_PROCESS);
-  const options = { ...pairs, objective: 'reward', adapter: at('sft', 'adapter'), evalData: pairs.data };
-  const { lastEvaluation } = await train(options, IN_PROCESS);
-  await sl.exportCheckpoint(options.out, { merge: true, out: at('merged') });
-  for (const decoder of [await withAdapter(t, options.model, at('run', 'adapter')), await open(t, at('merged'))])
-    assertClose(t, meanScores(decoder), rewardsOf(lastEvaluation), 'scores', 1e-5);
-  const [scoring, predicting] = [
-    await plan({ ...pairs, objective: 'reward' }),
-    await plan({ ...pairs, objective: 'dpo' }),
-  ];
-  t.is(predicting.parameters - scoring.parameters, (BYTE_TOKENIZER.vocabularySize - 1) * 10);
-});
+inSweeps(test)(
+  "QLoRA goes on from a causal model's adapter with added tokens, and plan has the score head",
+  async (t) => {
+    const { at, options: pairs } = await pairRun(t, { steps: 1 });
+    const texts = writeRows(at('texts.jsonl'), [{ text: 'a<new>b' }]);
+    const causal = { loraRank: 2, loraTargets: ['q_proj', 'lm_head'], addTokens: ['<new>'], quantize: 'nf4' };
+    await train({ ...pairs, ...causal, data: texts, out: at('sft') }, IN_PROCESS);
+    const options = { ...pairs, objective: 'reward', adapter: at('sft', 'adapter'), evalData: pairs.data };
+    const { lastEvaluation } = await train(options, IN_PROCESS);
+    await sl.exportCheckpoint(options.out, { merge: true, out: at('merged') });
+    for (const decoder of [await withAdapter(t, options.model, at('run', 'adapter')), await open(t, at('merged'))])
+      assertClose(t, meanScores(decoder), rewardsOf(lastEvaluation), 'scores', 1e-5);
+    const [scoring, predicting] = [
+      await plan({ ...pairs, objective: 'reward' }),
+      await plan({ ...pairs, objective: 'dpo' }),
+    ];
+    t.is(predicting.parameters - scoring.parameters, (BYTE_TOKENIZER.vocabularySize - 1) * 10);
+  },
+);
 
 test('an adapter that does not fit leaves a causal model its head', async (t) => {
   const scorer = await sl.loadDecoder(fixturePath('llama-head-size'), { head: 'score' });
@@ -165,10 +168,31 @@ test('an adapter that does not fit leaves a causal model its head', async (t) =>
   t.true(decoder.config.tied && decoder.head.weight === decoder.input.tokens.weight);
 });
 
+test("a bare base model's tensors get their prefix beside a score head", async (t) => {
+  const bare = (tensors) =>
+    Object.fromEntries(Object.entries(tensors).map(([name, one]) => [name.replace('transformer.', ''), one]));
+  const [fromBare, fromWhole] = [withTensors(t, 'gpt2', bare), fixturePath('gpt2')];
+  const tensorsOf = async (folder) => storedTensors(saved(t, await open(t, folder, { head: 'score' })));
+  t.deepEqual(await tensorsOf(fromBare), await tensorsOf(fromWhole));
+});
+
+test("a config without a padding id gets the tokenizer's, unless that ends texts", async (t) => {
+  const { at, options } = await pairRun(t);
+  const { eos_token: end } = readJson(at('base', 'tokenizer_config.json'));
+  for (const [pad_token, expected] of [
+    [end, null],
+    ['<pad>', BYTE_TOKENIZER.vocabularySize],
+  ]) {
+    change(at('base', 'tokenizer_config.json'), { pad_token });
+    const decoder = await open(t, options.model, { head: 'score', addTokens: ['<pad>'] });
+    t.is(readJson(saved(t, decoder), 'config.json').pad_token_id, expected);
+  }
+});
+
 const SEQUENCES = [[3, 17, 1, 9, 22], [7, 20], [5]];
 
 test('in every family, a saved reward model scores the normalized last token', async (t) => {
-  for (const name of CASES.filter((one, at) => SWEEPS || at % 8 === 0 || ['gpt2', 'granite', 'gemma3'].includes(one))) {
+  for (const name of CASES.filter((one) => SWEEPS || ['gpt2', 'granite', 'gemma3'].includes(one))) {
     const [causal, fresh] = [await open(t, fixturePath(name)), await open(t, fixturePath(name), { head: 'score' })];
     const folder = saved(t, fresh);
     const { 'score.weight': score, ...others } = storedTensors(folder);
@@ -193,7 +217,7 @@ export async function scoreOnRanks(world, folder) {
   return scoreSequences(sl.shardDecoder(await sl.loadDecoder(folder), mesh), mesh, world.rank === 0 ? LONG : []);
 }
 
-test('ranks score different numbers of sequences', async (t) => {
+inSweeps(test)('ranks score different numbers of sequences', async (t) => {
   const decoder = await open(t, fixturePath('qwen3_moe'), { head: 'score' });
   const [first, second] = await runRanks(2, import.meta.url, 'scoreOnRanks', saved(t, decoder));
   assertClose(
