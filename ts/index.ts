@@ -108,6 +108,7 @@ export {
   adagrad,
   adam,
   adamw,
+  adamw8bit,
   adan,
   type CommonAlgorithmOptions,
   type RmspropOptions,
@@ -127,6 +128,7 @@ export {
   type UpdateInput,
 } from './optim/custom/define.js';
 export type { Clip, ParameterGroup, ParameterGroupOptions } from './optim/groups.js';
+export { type MuonOptions, muon } from './optim/muon.js';
 export { Optimizer, type OptimizerOptions, type StepOptions, type StepResult } from './optim/optimizer.js';
 export {
   type DecayOptions,

@@ -107,6 +107,8 @@ test('the advice on values leads to options that pass', (t) => {
   const base = { model: 'm', data: 'd', out: 'o' };
   for (const [name, value, meant] of [
     ['optimizer', 'paged_adamw_32bit', 'adamw'],
+    ['optimizer', 'paged_adamw_8bit', 'adamw8bit'],
+    ['optimizer', 'adamw_bnb_8bit', 'adamw8bit'],
     ['schedule', 'constant_with_warmup', 'constant'],
     ['schedule', 'cosine_with_min_lr', 'cosine'],
     ['precision', 'bfloat16', 'bf16'],

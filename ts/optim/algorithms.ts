@@ -21,13 +21,13 @@ export interface Algorithm {
   readonly update?: ElementwiseUpdate<string>;
   /** @internal Of `defineMatrixAlgorithm`. */
   readonly matrices?: MatrixStage;
-  /** @internal Of `defineBlockAlgorithm`. */
+  /** @internal Of `defineBlockAlgorithm`, and of `adamw8bit`. */
   readonly blocks?: Blocks;
 }
 
 /** What every built-in algorithm takes. */
 export interface CommonAlgorithmOptions {
-  /** Default: 0, but 0.01 for `adamw`. */
+  /** Default: 0, but 0.01 for `adamw` and `adamw8bit`, and 0.1 for `muon`. */
   weightDecay?: number;
   /** Climbs the gradient. */
   maximize?: boolean;
@@ -90,8 +90,12 @@ export interface AdanOptions extends CommonAlgorithmOptions {
 const kindOf = (value: unknown): string =>
   Array.isArray(value) ? `[${value.map(kindOf).join(', ')}]` : value === null ? 'null' : typeof value;
 
-function builtIn(name: string, defaultLr: number, given: object, ownDefaults: AlgorithmOptions): Algorithm {
-  const defaults = { weightDecay: 0, maximize: false, ...ownDefaults };
+/** @internal Each given option must be of its default's kind. */
+export function withDefaults<Options extends AlgorithmOptions>(
+  name: string,
+  given: object,
+  defaults: Options,
+): Options {
   if (given && Object.hasOwn(given, 'lr')) {
     throw new ShardlineError('argument', `${name} has no option 'lr'; give the learning rate to the group`);
   }
@@ -102,6 +106,11 @@ function builtIn(name: string, defaultLr: number, given: object, ownDefaults: Al
     const [needed, found] = [kindOf(value), kindOf(chosen[key] === undefined ? value : chosen[key])];
     if (found !== needed) throw new ShardlineError('argument', `${name}: ${key} must be ${needed}, not ${found}`);
   }
+  return options;
+}
+
+function builtIn(name: string, defaultLr: number, given: object, ownDefaults: AlgorithmOptions): Algorithm {
+  const options = withDefaults(name, given, { weightDecay: 0, maximize: false, ...ownDefaults });
   const spec = { name, ...options };
   return { name, options, slots: native.algorithmSlots(spec), defaultLr, spec };
 }
@@ -111,6 +120,23 @@ const ADAM = { betas: [0.9, 0.999], eps: 1e-8, amsgrad: false, cautious: false }
 /** `torch.optim.AdamW`: the learning rate is 1e-3 and the weight decay 0.01 unless you say otherwise. */
 export const adamw = (options: AdamOptions = {}): Algorithm =>
   builtIn('adamw', 1e-3, options, { ...ADAM, weightDecay: 0.01 });
+
+const [CODES, SCALE] = [
+  { dtype: 'i32', width: 64 },
+  { dtype: 'f32', width: 1 },
+] as const;
+
+/** @internal As `shardline_optim::update::codes` has them. */
+export const CODED_BLOCKS: Blocks = {
+  size: 256,
+  slots: { exp_avg_codes: CODES, exp_avg_scale: SCALE, exp_avg_sq_codes: CODES, exp_avg_sq_scale: SCALE },
+};
+
+/** AdamW with both moments in 8 bits, as in bitsandbytes. Give embeddings and small parameters to `adamw` instead. */
+export const adamw8bit = (options: Omit<AdamOptions, 'amsgrad' | 'cautious'> = {}): Algorithm => ({
+  ...builtIn('adamw8bit', 1e-3, options, { betas: ADAM.betas, eps: ADAM.eps, weightDecay: 0.01 }),
+  blocks: CODED_BLOCKS,
+});
 
 /** `torch.optim.Adam`, whose weight decay is added to the gradient. */
 export const adam = (options: AdamOptions = {}): Algorithm => builtIn('adam', 1e-3, options, ADAM);

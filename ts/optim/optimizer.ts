@@ -9,6 +9,7 @@ import type { Job } from './custom/pieces.js';
 import { rehearse } from './custom/rehearsal.js';
 import { checkAmount, type ParameterGroup, type ParameterGroupOptions, resolveGroups } from './groups.js';
 import { HeldStates } from './held-states.js';
+import { SharedBlocks } from './shared-blocks.js';
 import { layoutOf } from './slot-layout.js';
 import {
   checkCoverage,
@@ -83,6 +84,7 @@ export class Optimizer extends Owned {
   readonly groups: readonly ParameterGroup[];
   readonly #ranks: Group | undefined;
   readonly #coverage: Coverage;
+  readonly #sharedBlocks: SharedBlocks;
   readonly #states = new HeldStates();
   #failure: unknown;
 
@@ -92,6 +94,7 @@ export class Optimizer extends Owned {
     super();
     this.groups = resolved;
     this.#ranks = options.group && options.group.size > 1 ? options.group : undefined;
+    this.#sharedBlocks = new SharedBlocks(this.#ranks);
     this.#coverage = new Coverage(
       resolved.flatMap((group) => group.parameters),
       options.group,
@@ -108,7 +111,7 @@ export class Optimizer extends Owned {
     this.#exchange(() => this.#coverage.count());
     return scope(() => {
       const plan = this.#orRefuse(() => this.#plan(gradients, options));
-      const writeCustom = plan.jobs.some(isCustom) ? this.#rehearse(plan, gradients.scale) : undefined;
+      const writeCustom = this.#prepare(plan, gradients.scale);
       const { norm, shards } = this.#exchange(() =>
         native.optimizerStep(this.#ranks?.handle, plan.request, gradients.scale),
       );
@@ -234,17 +237,26 @@ export class Optimizer extends Owned {
     }
   }
 
-  /**
-   * Runs every program's algorithm without writing, once the ranks know the norms and who has a gradient. Returns what
-   * writes. An algorithm may keep what it is given, so it gets views that go stale.
-   */
-  #rehearse({ request, jobs }: Plan, scale: number): () => void {
+  /** Does what must come between knowing the clipping factors and writing. Returns what writes programs' algorithms. */
+  #prepare({ request, jobs }: Plan, scale: number): (() => void) | undefined {
+    const [mayShare, hasCustom] = [this.#sharedBlocks.mayBeAmong(jobs), jobs.some(isCustom)];
+    if (!mayShare && !hasCustom) return undefined;
     const { shards } = this.#exchange(() => native.optimizerStep(this.#ranks?.handle, withoutUpdates(request), scale));
-    const due = jobs.flatMap((job, index) => {
-      const voted = shards[index];
-      if (!voted || !isCustom(job)) return [];
-      return { ...job, state: this.#states.view(job.parameter) ?? job.state, factor: voted.factor };
-    });
+    const due = jobs.flatMap((job, index) => (shards[index] ? { ...job, factor: shards[index].factor } : []));
+    if (mayShare) {
+      const edges = this.#exchange(() => this.#sharedBlocks.fetch(jobs, due));
+      for (const [index, shard] of request.flatMap((group) => group.shards).entries())
+        shard.edges = edges.get((jobs[index] as Job).parameter)?.handle;
+    }
+    return hasCustom ? this.#rehearse(due.filter(isCustom), jobs) : undefined;
+  }
+
+  /**
+   * Runs every program's algorithm without writing, and returns what writes. An algorithm may keep what it is given, so
+   * it gets views that go stale.
+   */
+  #rehearse(due: readonly Job[], jobs: readonly Job[]): () => void {
+    for (const job of due) job.state = this.#states.view(job.parameter) ?? job.state;
     const write = this.#exchange(() => rehearse(this.#ranks, due, jobs));
     return () => {
       for (const job of due) job.state = this.#states.view(job.parameter);
@@ -281,7 +293,8 @@ export class Optimizer extends Owned {
       const trainable = group.parameters.filter((parameter) => parameter.trainable);
       const shards = trainable.map((parameter) => {
         const [state, gradient] = [this.#states.get(parameter), gradients.sums.peek(parameter.leaf)];
-        const { blocks } = algorithm;
+        // The native step keeps the blocks of a built-in algorithm, and knows nothing of a program's.
+        const [blocks, coded] = algorithm.update ? [algorithm.blocks] : [undefined, algorithm.blocks];
         const first = blocks && !state ? { step: 0, slots: firstSlots(parameter, blocks) } : undefined;
         jobs.push({ group, parameter, state: state ?? first, gradient, factor, lr, step: (state?.step ?? 0) + 1 });
         const slots = blocks ? [] : algorithm.slots.flatMap((name) => state?.slots[name]?.handle ?? []);
@@ -293,6 +306,7 @@ export class Optimizer extends Owned {
           gradient: gradient?.handle,
           steps: state?.step ?? 0,
           state: state && { slots, master: state.master?.handle },
+          lead: coded && parameter.region.start % coded.size,
         };
       });
       return { algorithm: algorithm.spec, lr, clip, masters: masterWeights, shards };

@@ -4,7 +4,7 @@ import { dataEntries } from './data-options.js';
 import { runOptions } from './declaration.js';
 import { amount, belowOne, fraction, listOf, oneOf, positive, share, text, toggle, wholeFrom } from './option-types.js';
 
-const OPTIMIZERS = ['adamw', 'adam', 'sgd', 'adagrad', 'rmsprop', 'adan'] as const;
+const OPTIMIZERS = ['adamw', 'adamw8bit', 'muon', 'adam', 'sgd', 'adagrad', 'rmsprop', 'adan'] as const;
 const SCHEDULES = ['constant', 'linear', 'cosine', 'wsd'] as const;
 
 export const TRAINING_OPTIONS = runOptions('Training', {
@@ -65,9 +65,10 @@ export const TRAINING_OPTIONS = runOptions('Training', {
     role: 'fixed',
     value: 'NAME',
     help: `one of ${OPTIMIZERS.join(', ')}`,
-    otherNames: ['optim'],
+    otherNames: ['optim', ['use_muon', 'which takes muon']],
     otherValues: [
-      [/adamw_?(\w+_)?([48]bit|fp8)|adamw8bit/i, 'state in fewer bits is not supported, and adamw keeps it in 32'],
+      [/^(paged_?)?adamw_?((bnb|torch)_)?8_?bit$/i, 'its counterpart is adamw8bit'],
+      [/^(ao_)?adamw_(torch_)?(4bit|fp8)$/i, 'the nearest is adamw8bit, which keeps its state in 8-bit codes'],
       [/^(adamw(_(torch|hf|apex)(_fused|_xla)?)?|paged_adamw_32bit)$/i, 'its counterpart is adamw'],
     ],
   },
@@ -90,7 +91,7 @@ export const TRAINING_OPTIONS = runOptions('Training', {
   betas: {
     type: listOf(belowOne).optional(),
     role: 'result',
-    onlyWith: ['optimizer', ['adamw', 'adam', 'adan']],
+    onlyWith: ['optimizer', ['adamw', 'adamw8bit', 'muon', 'adam', 'adan']],
     value: 'A,B',
     help: 'two, as in torch.optim, or three for adan',
     otherNames: ['adam_beta1 adam_beta2 adam_beta3'],
@@ -98,9 +99,9 @@ export const TRAINING_OPTIONS = runOptions('Training', {
   momentum: {
     type: amount.optional(),
     role: 'result',
-    onlyWith: ['optimizer', ['sgd', 'rmsprop']],
+    onlyWith: ['optimizer', ['sgd', 'rmsprop', 'muon']],
     value: 'X',
-    help: 'for sgd and rmsprop',
+    help: 'for sgd, rmsprop and muon',
   },
   weightDecay: {
     type: amount.default(0),

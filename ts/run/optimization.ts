@@ -1,5 +1,9 @@
 import type { Group } from '../distributed/job/group.js';
+import type { Decoder } from '../models/decoder.js';
 import { TrainedRows } from '../nn/adapters/trained-rows.js';
+import { Embedding } from '../nn/layers/embedding.js';
+import { MixtureOfExperts } from '../nn/layers/experts.js';
+import { Projection } from '../nn/layers/linear.js';
 import type { Parameter } from '../nn/parameter.js';
 import { trainsOnSamples } from '../objectives/settings.js';
 import {
@@ -7,7 +11,9 @@ import {
   adagrad,
   adam,
   adamw,
+  adamw8bit,
   adan,
+  muon,
   Optimizer,
   rmsprop,
   type Schedule,
@@ -17,6 +23,8 @@ import {
 import { usesAdapter } from '../options/model-options.js';
 import type { TrainSettings } from '../options/options.js';
 
+/** bitsandbytes' `min_8bit_size`. */
+const LEAST_IN_8_BITS = 4096;
 const NEW_ROWS_FACTOR = 16;
 const NEW_ROWS_LOGITS_PER_STEP = 2;
 
@@ -30,17 +38,52 @@ export function peakLearningRate(settings: TrainSettings): number {
   return settings.lr ?? (settings.fromScratch ? 6e-4 : usualRates(settings)[usesAdapter(settings) ? 1 : 0]);
 }
 
-export function algorithmOf({ optimizer, eps, betas, momentum }: TrainSettings, weightDecay: number): Algorithm {
+function algorithmOf(name: TrainSettings['optimizer'], settings: TrainSettings, weightDecay: number): Algorithm {
+  const { eps, betas, momentum } = settings;
   const [twoBetas, threeBetas] = [betas as [number, number] | undefined, betas as [number, number, number] | undefined];
-  const makers: Record<typeof optimizer, () => Algorithm> = {
+  const makers: Record<typeof name, () => Algorithm> = {
     adamw: () => adamw({ weightDecay, eps, betas: twoBetas }),
+    adamw8bit: () => adamw8bit({ weightDecay, eps, betas: twoBetas }),
+    muon: () => muon({ weightDecay, momentum }),
     adam: () => adam({ weightDecay, eps, betas: twoBetas }),
     adan: () => adan({ weightDecay, eps, betas: threeBetas }),
     adagrad: () => adagrad({ weightDecay, eps }),
     rmsprop: () => rmsprop({ weightDecay, eps, momentum }),
     sgd: () => sgd({ weightDecay, momentum }),
   };
-  return makers[optimizer]();
+  return makers[name]();
+}
+
+/** With their defaults. Beside Muon, `eps` and `betas` are those of the parameters that take AdamW. */
+export function optimizerFlags(settings: TrainSettings): Record<'eps' | 'betas' | 'momentum', unknown> {
+  const optionsOf = (name: TrainSettings['optimizer']) => algorithmOf(name, settings, 0).options;
+  const { eps, betas } = optionsOf(settings.optimizer === 'muon' ? 'adamw' : settings.optimizer);
+  return { eps, betas, momentum: optionsOf(settings.optimizer).momentum };
+}
+
+/** The matrices of the blocks' linear layers, experts and adapters. Routers, and gates of one output, are left out. */
+function hiddenMatrices({ layers }: Decoder): Set<Parameter> {
+  const modules = layers.flatMap((block) => block.modules());
+  const routers = new Set<unknown>(modules.flatMap((one) => (one instanceof MixtureOfExperts ? one.router : [])));
+  return new Set(
+    modules.flatMap((one) => {
+      if (!(one instanceof Projection) || routers.has(one) || one.outputs === 1) return [];
+      return one.lora ? [one.weight, one.lora.a, one.lora.b] : [one.weight];
+    }),
+  );
+}
+
+/** Which parameters the chosen optimizer suits. The others take AdamW. */
+function suitedTo({ optimizer }: TrainSettings, decoder: Decoder): (parameter: Parameter) => boolean {
+  if (optimizer === 'muon') {
+    const matrices = hiddenMatrices(decoder);
+    return (parameter) => matrices.has(parameter);
+  }
+  if (optimizer !== 'adamw8bit') return () => true;
+  // As in transformers' Trainer: a rare token's moments go through many steps of mere decay, which rounding distorts.
+  const tables = [...decoder.modules().filter((one) => one instanceof Embedding), ...decoder.input.sideTables];
+  const ofTables = new Set(tables.flatMap((table) => table.parameters()));
+  return (parameter) => parameter.size >= LEAST_IN_8_BITS && !ofTables.has(parameter);
 }
 
 /**
@@ -52,21 +95,27 @@ function newRowsLearningRate(peak: number, width: number): number {
 }
 
 /** Parameters of two or more dimensions decay, among them a stack of experts' biases. Vectors do not. */
-export function makeOptimizer(parameters: readonly Parameter[], settings: TrainSettings, group: Group): Optimizer {
+export function makeOptimizer(decoder: Decoder, settings: TrainSettings, group: Group): Optimizer {
   const lr = peakLearningRate(settings);
-  const trained = parameters.filter(({ trainable }) => trainable);
+  const trained = decoder.parameters().filter(({ trainable }) => trainable);
   // The rows that a given adapter brings have been trained already.
   const hasNewRows = settings.adapter === undefined || settings.addTokens !== undefined;
   const newRows: Parameter[] = trained.filter((parameter) => hasNewRows && parameter instanceof TrainedRows);
   const others = trained.filter((parameter) => !newRows.includes(parameter));
-  const decaying = algorithmOf(settings, settings.weightDecay);
+  const { weightDecay } = settings;
+  const suits = suitedTo(settings, decoder);
   const groups = [
-    { parameters: others.filter(({ shape }) => shape.length >= 2), algorithm: decaying, lr },
-    { parameters: others.filter(({ shape }) => shape.length < 2), algorithm: algorithmOf(settings, 0), lr },
-    { parameters: newRows, algorithm: decaying, lr: newRowsLearningRate(lr, newRows[0]?.shape[1] ?? 1) },
-  ];
-  const used = groups.filter((one) => one.parameters.length > 0);
-  return new Optimizer(used, { group, clipNorm: settings.clipNorm || undefined });
+    { all: others.filter(({ shape }) => shape.length >= 2), weightDecay, lr },
+    { all: others.filter(({ shape }) => shape.length < 2), weightDecay: 0, lr },
+    { all: newRows, weightDecay, lr: newRowsLearningRate(lr, newRows[0]?.shape[1] ?? 1) },
+  ].flatMap(({ all, weightDecay, lr }) =>
+    [true, false].flatMap((isSuited) => {
+      const parameters = all.filter((parameter) => suits(parameter) === isSuited);
+      if (parameters.length === 0) return [];
+      return { parameters, algorithm: algorithmOf(isSuited ? settings.optimizer : 'adamw', settings, weightDecay), lr };
+    }),
+  );
+  return new Optimizer(groups, { group, clipNorm: settings.clipNorm || undefined });
 }
 
 export function makeSchedule(settings: TrainSettings, steps: number): Schedule {

@@ -46,7 +46,7 @@ export class StepRunner implements Disposable {
     [this.model, this.mesh, this.examples] = [model, mesh, training];
     this.schedule = makeSchedule(settings, steps);
     this.schedule.position = resumed?.state.step ?? 0;
-    this.optimizer = (resumed?.optimizer ?? makeOptimizer(model.parameters(), settings, mesh.world)).keep();
+    this.optimizer = (resumed?.optimizer ?? makeOptimizer(model.model, settings, mesh.world)).keep();
     this.accumulator = (resumed?.window ?? new Accumulator(model.parameters())).keep();
     this.#tally = new StepTally(mesh.data, settings.device, resumed?.state.stepSoFar);
     this.samples = resumed && storedSamples(resumed.state, resumed.sampleWords);

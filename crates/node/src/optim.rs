@@ -3,7 +3,7 @@
 use napi::bindgen_prelude::External;
 use napi_derive::napi;
 use shardline_core::{self as core, error};
-use shardline_optim::update::{Algorithm, Rule, State};
+use shardline_optim::update::{Algorithm, Edges, Rule, State};
 use shardline_optim::{Clip, ParameterGroup, Shard};
 
 use crate::boundary::{Handle, Result, guard, optional_tensor, register, size, tensor, tensors};
@@ -45,6 +45,7 @@ impl AlgorithmSpec {
                 let (amsgrad, cautious) = (flag(self.amsgrad), flag(self.cautious));
                 Rule::Adam { betas: self.betas()?, eps, amsgrad, decoupled: name == "adamw", cautious }
             }
+            (None, "adamw8bit") => Rule::Adam8Bit { betas: self.betas()?, eps },
             (None, "sgd") => Rule::Sgd { momentum, dampening: number(self.dampening), nesterov: flag(self.nesterov) },
             (None, "adagrad") => Rule::Adagrad {
                 lr_decay: number(self.lr_decay),
@@ -93,6 +94,9 @@ pub struct StepShard {
     pub gradient: Option<Handle>,
     pub steps: f64,
     pub state: Option<StateHandles>,
+    /// For moments in 8 bits: how far into a block the shard starts, and other ranks' gradients in its outer blocks.
+    pub lead: Option<f64>,
+    pub edges: Option<Handle>,
 }
 
 impl StepShard {
@@ -108,6 +112,7 @@ impl StepShard {
             counted: self.counted,
             gradient: optional_tensor(self.gradient)?,
             state: self.state.map(state).transpose()?,
+            edges: Edges { lead: size("the lead", self.lead.unwrap_or(0.0))?, gradients: optional_tensor(self.edges)? },
         })
     }
 }

@@ -3,7 +3,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use shardline_core::{Result, Tensor, ensure};
 
 use crate::ballot::{Ballot, Channel, share_failure};
-use crate::update::{Algorithm, Batch, Parameter, SquareSum, State, check_amount};
+use crate::update::{Algorithm, Batch, Edges, Parameter, SquareSum, State, check_amount};
 
 const OP: &str = "optimizer step";
 
@@ -36,6 +36,8 @@ pub struct Shard {
     pub counted: bool,
     pub gradient: Option<Tensor>,
     pub state: Option<State>,
+    /// Matters only to moments in 8 bits.
+    pub edges: Edges,
 }
 
 #[derive(Debug, PartialEq)]
@@ -72,7 +74,7 @@ fn shards_of(groups: &[ParameterGroup]) -> impl Iterator<Item = (&ParameterGroup
 fn candidate_states(groups: &[ParameterGroup]) -> Result<Vec<State>> {
     let state = |(group, shard): (&ParameterGroup, &Shard)| match &shard.state {
         Some(state) => Ok(state.clone()),
-        None => State::allocate(&group.algorithm, &shard.weight, group.masters),
+        None => State::allocate(&group.algorithm, &shard.weight, shard.length, &shard.edges, group.masters),
     };
     shards_of(groups).map(state).collect()
 }
@@ -100,6 +102,7 @@ fn prepare<'a>(groups: &'a [ParameterGroup], states: &'a [State], scale: f64) ->
             length: shard.length,
             gradient: shard.gradient.as_ref(),
             state,
+            edges: &shard.edges,
         });
     }
     let batch = Batch::new(parameters)?;

@@ -30,7 +30,8 @@ fn waves(count: usize, phase: f32) -> Vec<f32> {
 }
 
 fn shard(weight: Tensor, gradient: Tensor) -> Shard {
-    Shard { path: "weight".into(), length: weight.len(), counted: true, weight, gradient: Some(gradient), state: None }
+    let (length, gradient, edges) = (weight.len(), Some(gradient), Default::default());
+    Shard { path: "weight".into(), length, counted: true, weight, gradient, state: None, edges }
 }
 
 fn group_of(rule: Rule, shards: Vec<Shard>) -> [ParameterGroup; 1] {

@@ -50,8 +50,10 @@ export const firstSlots = (parameter: Parameter, blocks: Blocks): Record<string,
     zeros([layoutOf(parameter, blocks, name).capacity], dtype, parameter.shard.device),
   );
 
-function edgesOf(job: Job, regions: readonly Region[]): Edge[] {
-  const { size } = blocksOf(job);
+/** Elements that lie in the blocks of the rank `to`, and in the region of the rank `from`. */
+export type Lack = Omit<Transfer, 'job'>;
+
+export function lacksOf(regions: readonly Region[], size: number): Lack[] {
   return regions.flatMap((region, to) => {
     if (region.length === 0) return [];
     const seen = scaled(blocksTouching(region, size), size);
@@ -61,9 +63,14 @@ function edgesOf(job: Job, regions: readonly Region[]): Edge[] {
       .filter(({ length }) => length > 0)
       .flatMap((lacking) => regions.flatMap((held, from) => (held.counted ? { ...overlap(lacking, held), from } : [])))
       .filter(({ length }) => length > 0)
-      .flatMap((part) => (['weight', 'gradient'] as const).map((input) => ({ ...part, job, to, input })));
+      .map((part) => ({ ...part, to }));
   });
 }
+
+const edgesOf = (job: Job, regions: readonly Region[]): Edge[] =>
+  lacksOf(regions, blocksOf(job).size).flatMap((lack) =>
+    (['weight', 'gradient'] as const).map((input) => ({ ...lack, job, input })),
+  );
 
 /** One row for each of the blocks `rows`. */
 function rowsOf(job: Job, input: Input, rows: Range, edges: readonly Edge[]): Tensor {

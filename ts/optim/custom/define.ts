@@ -64,7 +64,11 @@ export interface BlockAlgorithmDefinition<Slot extends string>
   update: (current: UpdateInput<Slot>) => UpdateElements<Slot>;
 }
 
-export type MatrixStage = Pick<MatrixAlgorithmDefinition<string>, 'prepare' | 'transform' | 'keepTransformed'>;
+export interface MatrixStage
+  extends Pick<MatrixAlgorithmDefinition<string>, 'prepare' | 'transform' | 'keepTransformed'> {
+  /** Only a lack of memory can make it fail, so rehearsing one matrix says all about others of its shape. */
+  readonly failsByShape?: boolean;
+}
 
 const COMMON = ['name', 'options', 'slots', 'defaultLr', 'update'] as const;
 

@@ -14,7 +14,18 @@ import { to } from '../../tensor/ops/general.js';
 import { sameShape, sizeOf } from '../../tensor/tensor.js';
 import { overlap, type Range } from '../slot-layout.js';
 import { zeros } from '../state.js';
-import { checkResult, inAlgorithm, inputOf, type Job, type Pass, piecesOf, updateElements, viewOf } from './pieces.js';
+import {
+  checkResult,
+  DROP,
+  inAlgorithm,
+  inputOf,
+  type Job,
+  type Pass,
+  pieceSizeOf,
+  piecesOf,
+  updateElements,
+  viewOf,
+} from './pieces.js';
 import { copyInto, LABEL, regionsOf, type Transfer, transfer } from './transfers.js';
 
 /** A rank's elements of a matrix. */
@@ -69,7 +80,7 @@ function roundsOf(ranks: Group | undefined, jobs: readonly Job[]): Round[] {
 }
 
 function prepare({ job, ...part }: Transfer, target: Tensor): void {
-  for (const piece of piecesOf(part)) {
+  for (const piece of piecesOf(part, pieceSizeOf(job))) {
     inAlgorithm(job, () => {
       const current = inputOf(job, piece);
       const prepared = job.group.algorithm.matrices?.prepare(current);
@@ -118,10 +129,26 @@ function runRounds(ranks: Group | undefined, rounds: readonly Round[], use: Use)
   for (const round of rounds) scope(() => runRound(ranks, round, use));
 }
 
+/** Leaves out each round that would need the same memory as another, and can fail in no other way. */
+function worthRehearsing(rounds: readonly Round[]): Round[] {
+  const outline = ([owner, { job, parts }]: [number, Matrix]): unknown => [
+    [owner, matrixShape(job), job.parameter.dtype, job.group.masterWeights, job.group.clip?.by],
+    parts.map(({ rank, length }) => [rank, length]),
+  ];
+  const keyOf = (round: Round): Round | string =>
+    [...round.values()].every(({ job }) => job.group.algorithm.matrices?.failsByShape)
+      ? JSON.stringify([...round].map(outline))
+      : round;
+  return [...new Map(rounds.map((round) => [keyOf(round), round])).values()];
+}
+
 /** Transforms the matrices anew each time. A round reads only its own, so it does not see what earlier ones wrote. */
 export function matrixPass(ranks: Group | undefined, jobs: readonly Job[]): Pass {
   const rounds = roundsOf(ranks, jobs);
-  return (write) => runRounds(ranks, rounds, (job, range, values) => updateElements(job, range, write, values));
+  return (write) =>
+    runRounds(ranks, write === DROP ? worthRehearsing(rounds) : rounds, (job, range, values) =>
+      updateElements(job, range, write, values),
+    );
 }
 
 /** Transforms the matrices now, and keeps this rank's parts of the results. */

@@ -11,6 +11,12 @@ import type { UpdateInput } from './define.js';
 /** Elements per call, so that temporaries stay small and in cache however large a parameter is. */
 export const PIECE = 1 << 16;
 
+/** Muon's pieces are larger: on a GPU, small ones would spend their time on launches. */
+export function pieceSizeOf({ group, parameter }: Job): number {
+  if (!group.algorithm.matrices?.failsByShape) return PIECE;
+  return parameter.shard.device === 'cpu' ? 4 * PIECE : 64 * PIECE;
+}
+
 /** One parameter's update. */
 export interface Job {
   readonly group: ParameterGroup;
@@ -24,8 +30,11 @@ export interface Job {
   readonly step: number;
 }
 
-/** Takes the new values of a weight or a state. A rehearsal drops them. */
+/** Takes the new values of a weight or a state. */
 export type Write = (target: Tensor, values: Tensor) => void;
+
+/** What a rehearsal writes with. */
+export const DROP: Write = () => {};
 
 /** Computes some jobs' updates. All ranks call it, and if it throws on one, it throws on all. */
 export type Pass = (write: Write) => void;
@@ -105,7 +114,7 @@ export function updatePiece(job: Job, current: UpdateInput<string>, seen: Range,
 
 /** Updates a range of this rank's region, for which a matrix's stage may have given values. It never sees padding. */
 export function updateElements(job: Job, range: Range, write: Write, transformed?: Tensor): void {
-  for (const piece of piecesOf(range)) {
+  for (const piece of piecesOf(range, pieceSizeOf(job))) {
     inAlgorithm(job, () => {
       const staged = transformed && { transformed: viewOf(transformed, range, piece) };
       updatePiece(job, { ...inputOf(job, piece), ...staged }, piece, piece, write);

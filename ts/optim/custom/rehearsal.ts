@@ -10,10 +10,10 @@ import { native } from '../../native/index.js';
 import { scope } from '../../tensor/index.js';
 import type { Algorithm } from '../algorithms.js';
 import { zeros } from '../state.js';
-import { blockPass } from './blocks.js';
+import { blockPass, firstSlots } from './blocks.js';
 import { checkIndependence } from './independence.js';
 import { keptMatrixPass, matrixPass } from './matrices.js';
-import { type Job, type Pass, updateElements } from './pieces.js';
+import { DROP, type Job, type Pass, updateElements } from './pieces.js';
 import { LABEL } from './transfers.js';
 
 function elementPass(ranks: Group | undefined, jobs: readonly Job[]): Pass {
@@ -33,6 +33,8 @@ function reserveState({ group, parameter, state }: Job): void {
   const { size, dtype, device } = parameter.shard;
   const master = Number(group.masterWeights && dtype !== 'f32');
   const missing = state?.step ? 0 : (group.algorithm.blocks ? 0 : group.algorithm.slots.length) + master;
+  const { blocks, update } = group.algorithm;
+  if (blocks && !update && !state) firstSlots(parameter, blocks);
   for (let count = 0; count < missing; count++) zeros([size], 'f32', device);
 }
 
@@ -50,7 +52,7 @@ export function rehearse(ranks: Group | undefined, jobs: readonly Job[], all: re
   );
   scope(() => {
     allOrNone(ranks, LABEL, () => all.forEach(reserveState));
-    for (const pass of passes) pass(() => {});
+    for (const pass of passes) pass(DROP);
   });
   allOrNone(ranks, LABEL, () => {
     for (const { group, parameter, step } of jobs) checkIndependence(group.algorithm, parameter.shard.device, step);

@@ -11,7 +11,7 @@ import type { Range } from '../slot-layout.js';
 import { zeros } from '../state.js';
 import type { Job } from './pieces.js';
 
-export const LABEL = 'optimizer step: own algorithm';
+export const LABEL = 'optimizer step: parts of parameters';
 
 /** In a plan the other ranks do not exist. Even shards stand in for theirs. */
 const evenRegions = ({ size, shard }: Parameter, ranks: number): Region[] =>

@@ -20,7 +20,7 @@ import { isFile, isRecord, readJsonObject } from '../../support/files.js';
 import { zeros } from '../../tensor/ops/general.js';
 import { bytesOf, isFloat, sizeOf } from '../../tensor/tensor.js';
 import { type Identity, isOfFirstRelease } from '../checkpoint-state.js';
-import { algorithmOf, peakLearningRate } from '../optimization.js';
+import { optimizerFlags, peakLearningRate } from '../optimization.js';
 import { DEFAULT_DATA_FLAGS, dataDifference, dataIdentity } from './data-identity.js';
 
 const SAMPLED_ELEMENTS = 256;
@@ -70,9 +70,8 @@ const decidingOptions = (): [string, Declared][] =>
 function resultFlags(settings: TrainSettings, decoder: PretrainedDecoder): Identity['flags'] {
   const quantize = isQuantized(decoder) ? 'nf4' : undefined;
   const { loraRank, loraAlpha, warmupSteps, warmupRatio, routerAuxLoss } = settings;
-  const { eps, betas, momentum } = algorithmOf(settings, 0).options as Record<string, unknown>;
   const filled: Record<string, unknown> = {
-    ...{ ...withObjectiveDefaults(settings), quantize, eps, betas, momentum },
+    ...{ ...withObjectiveDefaults(settings), quantize, ...optimizerFlags(settings) },
     lr: peakLearningRate(settings),
     loraTargets: settings.loraTargets?.toSorted(),
     trainModules: settings.trainModules?.toSorted(),

@@ -161,7 +161,7 @@ async function restoreOne(path: string, model: ShardedDecoder, wanted: Resuming)
       return typed;
     },
     model: (typed) => Object.assign(model, { keepsWhole: wanted.keepWhole(typed) }),
-    optimizer: () => makeOptimizer(model.parameters(), settings, folder.group),
+    optimizer: () => makeOptimizer(model.model, settings, folder.group),
     acceptChanged: settings.allowChanges ? ['optimizer', 'base'] : [],
   });
   for (const change of changes) report({ type: 'warning', message: `resuming although ${change}` });

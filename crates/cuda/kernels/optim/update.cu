@@ -198,3 +198,121 @@ KERNEL(256) update(const __grid_constant__ Table<Update> table) {
     store_pack(entry.weight, span, weights);
   }
 }
+
+// `shardline_optim::update::codes`, which explains the levels.
+template <bool SIGNED> struct Codes {
+  static constexpr int DECADES = 7, SPARE_BITS = SIGNED ? 0 : 1, ZERO = SIGNED ? 127 : 0;
+
+  static DEVICE int parts(int decade) { return 1 << (decade + SPARE_BITS); }
+  static DEVICE float decade_end(int decade) {
+    if (decade < 3) return decade == 0 ? 1e-6f : decade == 1 ? 1e-5f : 1e-4f;
+    return decade == 3 ? 1e-3f : decade == 4 ? 1e-2f : decade == 5 ? 1e-1f : 1.0f;
+  }
+  static DEVICE float level(int decade, int part) {
+    // The reciprocal of a power of two, which is exact.
+    const float width = __uint_as_float((u32)(127 - decade - SPARE_BITS) << 23);
+    return decade == DECADES ? 1.0f : decade_end(decade) * (0.1f + 0.9f * (part + 0.5f) * width);
+  }
+  static DEVICE float threshold(int decade) {
+    return ((decade == 0 ? 0.0f : level(decade - 1, parts(decade - 1) - 1)) + level(decade, 0)) / 2;
+  }
+
+  static DEVICE float value_of(int code) {
+    if (code == ZERO) return 0.0f;
+    const int place = (code < ZERO ? ZERO - code : code - ZERO) + SPARE_BITS;
+    const int decade = (int)(__float_as_uint((float)place) >> 23) - 127 - SPARE_BITS;
+    const float magnitude = level(decade, place - parts(decade));
+    return code < ZERO ? -magnitude : magnitude;
+  }
+  static DEVICE u32 nearest(float share) {
+    const float magnitude = fabsf(share);
+    if (!(magnitude > (SIGNED ? threshold(0) : 0.0f))) return ZERO;
+    if (share > threshold(DECADES)) return 255;
+    float count = parts(0), slope = 0;
+    EACH(decade, DECADES)
+      if (magnitude > threshold(decade)) count = parts(decade), slope = parts(decade) / (0.9f * decade_end(decade));
+    const float part = least(most(magnitude * slope - count * (1.0f / 9), 0.0f), count - 1);
+    const int index = (int)part + (int)count - SPARE_BITS;
+    return share < 0 ? ZERO - index : ZERO + index;
+  }
+
+  static DEVICE Pack<float> decode(const u32* words, float scale) {
+    const u32 codes[2] = {words[0], words[1]};
+    Pack<float> values;
+    EACH(i, PACK) values[i] = value_of(codes[i / 4] >> i % 4 * 8 & 255) * scale;
+    return values;
+  }
+  // A whole warp calls this, for one block.
+  static DEVICE void encode(const Pack<float>& values, u32* words, float* scale) {
+    float greatest = 0;
+    EACH(i, PACK) greatest = most(greatest, fabsf(values[i]));
+    greatest = least(warp_fold(greatest, Greatest()), FLOAT_MAX);
+    const float reciprocal = 1 / most(greatest, 1.17549435e-38f);
+    u32 codes[2] = {0, 0};
+    EACH(i, PACK) codes[i / 4] |= nearest(values[i] * reciprocal) << i % 4 * 8;
+    words[0] = codes[0], words[1] = codes[1];
+    if (lane_index() == 0) *scale = greatest;
+  }
+};
+
+// The slots are the codes and the scales of one moment, and then of the other.
+struct CodedUpdate {
+  static constexpr int PER_BLOCK = Update::PER_BLOCK, CODES = 32 * PACK;
+  Update update;
+  const float* edges;
+  i64 lead;
+
+  // The gradient of an element that is not this rank's.
+  DEVICE float edge(i64 position) const {
+    const float value = edges ? edges[(position < lead ? 0 : CODES) + position % CODES] : 0.0f;
+    return __double_as_longlong(update.factor) < 0 ? -value : value;
+  }
+};
+
+// 8-bit AdamW. A warp takes the elements that have one scale, some of which may be other ranks'.
+KERNEL(256) update_coded(const __grid_constant__ Table<CodedUpdate> table) {
+  constexpr int CODES = CodedUpdate::CODES;
+  const int index = table.locate();
+  const CodedUpdate& coded = table.entries[index];
+  const Update& entry = coded.update;
+  const i64 first = table.first_element(index), end = (coded.lead + entry.length + CODES - 1) / CODES * CODES;
+  const Array exact = entry.master ? Array{(u8*)entry.master, F32} : entry.weight;
+  EACH_PACK(column, least<i64>(CodedUpdate::PER_BLOCK, end - first)) {
+    const i64 position = first + column, own = position - coded.lead;
+    u32 *first_codes = (u32*)entry.slots[0] + position / 4, *second_codes = (u32*)entry.slots[2] + position / 4;
+    float *first_scale = entry.slots[1] + position / CODES, *second_scale = entry.slots[3] + position / CODES;
+    Pack<float> firsts = Codes<true>::decode(first_codes, *first_scale);
+    Pack<float> seconds = Codes<false>::decode(second_codes, *second_scale);
+    // Every lane has read the scales before one writes them.
+    __syncwarp();
+
+    const bool is_whole = own >= 0 && own + PACK <= entry.length;
+    Pack<float> weights, gradient;
+    if (is_whole) {
+      weights = load_pack<float>(exact, {own, PACK}), gradient = scaled_gradient(entry, {own, PACK});
+    } else {
+      EACH(i, PACK) {
+        const bool is_own = own + i >= 0 && own + i < entry.length;
+        weights[i] = is_own ? load<float>(exact, own + i) : 0.0f;
+        gradient[i] = is_own ? scaled_gradient(entry, {own + i, 1})[0] : coded.edge(position + i);
+      }
+    }
+    EACH(i, PACK) {
+      float state[SLOTS] = {firsts[i], seconds[i], 0, 0};
+      weights[i] = adam(entry.formula, weights[i], gradient[i], state);
+      firsts[i] = state[0], seconds[i] = state[1];
+    }
+    if (is_whole) {
+      if (entry.master) store_pack(exact, {own, PACK}, weights);
+      store_pack(entry.weight, {own, PACK}, weights);
+    } else {
+      EACH(i, PACK) {
+        if (own + i < 0 || own + i >= entry.length) continue;
+        if (entry.master) store(exact, own + i, weights[i]);
+        store(entry.weight, own + i, weights[i]);
+      }
+    }
+    Codes<true>::encode(firsts, first_codes, first_scale);
+    Codes<false>::encode(seconds, second_codes, second_scale);
+  }
+}

@@ -2,6 +2,8 @@
 
 use shardline_core::{Result, ensure};
 
+use super::codes;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Algorithm {
     pub rule: Rule,
@@ -18,6 +20,11 @@ pub enum Rule {
         amsgrad: bool,
         decoupled: bool,
         cautious: bool,
+    },
+    /// AdamW whose moments are kept as codes.
+    Adam8Bit {
+        betas: [f64; 2],
+        eps: f64,
     },
     Sgd {
         momentum: f64,
@@ -59,6 +66,7 @@ impl Algorithm {
         match self.rule {
             Rule::Adam { decoupled: true, .. } => "adamw",
             Rule::Adam { .. } => "adam",
+            Rule::Adam8Bit { .. } => "adamw8bit",
             Rule::Sgd { .. } => "sgd",
             Rule::Adagrad { .. } => "adagrad",
             Rule::RmsProp { .. } => "rmsprop",
@@ -81,7 +89,9 @@ impl Algorithm {
         };
         amount("weightDecay", self.weight_decay)?;
         match self.rule {
-            Rule::Adam { betas, eps, .. } => decay_rates(&betas).and(amount("eps", eps)),
+            Rule::Adam { betas, eps, .. } | Rule::Adam8Bit { betas, eps } => {
+                decay_rates(&betas).and(amount("eps", eps))
+            }
             Rule::Adan { betas, eps, .. } => decay_rates(&betas).and(amount("eps", eps)),
             Rule::Sgd { momentum, dampening, nesterov } => {
                 amount("momentum", momentum).and(fraction("dampening", dampening))?;
@@ -99,7 +109,7 @@ impl Algorithm {
         }
     }
 
-    /// The f32 tensors kept for each parameter, in the order that kernels take them, under `torch.optim`'s names.
+    /// The tensors kept for each parameter, in the order that kernels take them, under `torch.optim`'s names.
     pub fn slots(&self) -> Vec<&str> {
         let kept: &[(&str, bool)] = match self.rule {
             Rule::Adam { amsgrad, .. } => &[("exp_avg", true), ("exp_avg_sq", true), ("max_exp_avg_sq", amsgrad)],
@@ -111,9 +121,14 @@ impl Algorithm {
             Rule::Adan { .. } => {
                 &[("exp_avg", true), ("exp_avg_diff", true), ("exp_avg_sq", true), ("previous_grad", true)]
             }
+            Rule::Adam8Bit { .. } => return codes::SLOTS.map(|(name, ..)| name).into(),
             Rule::Custom { ref slots, .. } => return slots.iter().map(String::as_str).collect(),
         };
         kept.iter().filter(|(_, kept)| *kept).map(|(name, _)| *name).collect()
+    }
+
+    pub fn keeps_codes(&self) -> bool {
+        matches!(self.rule, Rule::Adam8Bit { .. })
     }
 
     /// What each slot holds before the first step.

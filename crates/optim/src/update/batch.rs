@@ -1,7 +1,7 @@
 use shardline_core::{DType, DeviceRef, Result, Tensor, check, ensure};
 use shardline_ops::kernel;
 
-use super::{Algorithm, SquareSum, Update, UpdateKernels, check_amount};
+use super::{Algorithm, Edges, SquareSum, Update, UpdateKernels, check_amount, codes};
 
 /// What an optimizer keeps for one rank's part of a parameter.
 #[derive(Clone, Debug)]
@@ -14,12 +14,27 @@ pub struct State {
     pub master: Option<Tensor>,
 }
 
+/// The type and the size of each slot, for a shard of `length` elements that `weight` pads.
+fn slot_forms(algorithm: &Algorithm, weight: &Tensor, length: usize, edges: &Edges) -> Vec<(DType, usize)> {
+    if algorithm.keeps_codes() {
+        return codes::SLOTS.map(|(_, dtype, width)| (dtype, width * edges.blocks(length))).into();
+    }
+    vec![(DType::F32, weight.len()); algorithm.slots().len()]
+}
+
 impl State {
     /// Memory for the state of `weight`, which the first update fills.
-    pub fn allocate(algorithm: &Algorithm, weight: &Tensor, master: bool) -> Result<Self> {
-        let tensor = || Tensor::empty(weight.device(), &[weight.len()], DType::F32);
-        let slots = algorithm.slots().iter().map(|_| tensor()).collect::<Result<_>>()?;
-        Ok(Self { steps: 0, slots, master: (master && weight.dtype() != DType::F32).then(tensor).transpose()? })
+    pub fn allocate(
+        algorithm: &Algorithm,
+        weight: &Tensor,
+        length: usize,
+        edges: &Edges,
+        master: bool,
+    ) -> Result<Self> {
+        let tensor = |(dtype, size)| Tensor::empty(weight.device(), &[size], dtype);
+        let slots = slot_forms(algorithm, weight, length, edges).into_iter().map(tensor).collect::<Result<_>>()?;
+        let master = (master && weight.dtype() != DType::F32).then(|| tensor((DType::F32, weight.len())));
+        Ok(Self { steps: 0, slots, master: master.transpose()? })
     }
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
@@ -39,17 +54,18 @@ pub struct Parameter<'a> {
     pub length: usize,
     pub gradient: Option<&'a Tensor>,
     pub state: &'a State,
+    pub edges: &'a Edges,
 }
 
 impl Parameter<'_> {
     fn check(&self) -> Result<()> {
-        let Self { weight, state, length, bound, .. } = *self;
+        let Self { weight, state, length, bound, edges, .. } = *self;
         let op = &format!("optimizer step of {}", self.path);
         self.algorithm.check()?;
         check_amount(op, "the learning rate", self.lr)?;
         ensure!(bound > 0.0, Argument, "{op}: the clipping limit is {bound}, but must be above 0");
         check::dtype(op, "the weight", weight, &DType::COMPUTE)?;
-        check::same_device(op, weight, state.tensors().chain(self.gradient))?;
+        check::same_device(op, weight, state.tensors().chain(self.gradient).chain(&edges.gradients))?;
         ensure!(length <= weight.len(), Shape, "{op}: a region of {length} elements does not fit in {weight:?}");
         if let Some(gradient) = self.gradient {
             check::dtype(op, "the gradient", gradient, &[DType::F32, DType::F64])?;
@@ -58,9 +74,15 @@ impl Parameter<'_> {
         }
         let (names, given) = (self.algorithm.slots(), state.slots.len());
         ensure!(given == names.len(), Argument, "{op}: the state has {given} slots, but must have {names:?}");
-        for (name, tensor) in names.into_iter().chain(["the master"]).zip(state.tensors()) {
-            check::dtype(op, name, tensor, &[DType::F32])?;
-            check::shape(op, name, tensor, &[weight.len()])?;
+        ensure!(edges.lead < codes::BLOCK, Argument, "{op}: a shard cannot start {} into a block", edges.lead);
+        if let Some(gradients) = &edges.gradients {
+            check::dtype(op, "the edges", gradients, &[DType::F32])?;
+            check::shape(op, "the edges", gradients, &[2, codes::BLOCK])?;
+        }
+        let forms = slot_forms(self.algorithm, weight, length, edges).into_iter().chain([(DType::F32, weight.len())]);
+        for ((name, tensor), (dtype, size)) in names.into_iter().chain(["the master"]).zip(state.tensors()).zip(forms) {
+            check::dtype(op, name, tensor, &[dtype])?;
+            check::shape(op, name, tensor, &[size])?;
         }
         let needless = state.master.is_some() && weight.dtype() == DType::F32;
         ensure!(!needless, DType, "{op}: the weight is f32, but has a master; make a new optimizer after a cast");
@@ -73,7 +95,8 @@ fn check_disjoint(parameters: &[Parameter]) -> Result<()> {
     let mut ranges = Vec::new();
     for parameter in parameters {
         ranges.extend(parameter.state.tensors().chain([parameter.weight]).map(|tensor| (tensor, parameter.path, true)));
-        ranges.extend(parameter.gradient.map(|tensor| (tensor, parameter.path, false)));
+        let read = parameter.gradient.into_iter().chain(&parameter.edges.gradients);
+        ranges.extend(read.map(|tensor| (tensor, parameter.path, false)));
     }
     ranges.retain(|(tensor, ..)| !tensor.is_empty());
     ranges.sort_by_key(|(tensor, ..)| (std::ptr::from_ref(tensor.device()).addr(), tensor.address()));
@@ -127,7 +150,7 @@ impl<'a> Batch<'a> {
         let chosen =
             self.parameters.iter().zip(factors).filter_map(|(parameter, factor)| Some((parameter, (*factor)?)));
         let updates: Vec<_> = chosen
-            .map(|(&Parameter { algorithm, lr, bound, weight, length, gradient, state, .. }, factor)| Update {
+            .map(|(&Parameter { algorithm, lr, bound, weight, length, gradient, state, edges, .. }, factor)| Update {
                 formula: algorithm.formula(lr, state.steps + 1),
                 weight,
                 state,
@@ -136,6 +159,7 @@ impl<'a> Batch<'a> {
                 gradient,
                 factor: if algorithm.maximize { -factor } else { factor },
                 bound: bound as f32,
+                edges: algorithm.keeps_codes().then_some(edges),
             })
             .collect();
         self.devices.iter().try_for_each(|&device| {

@@ -4,7 +4,7 @@ use shardline_cuda::launch::{Array, Grid, PACK, array, launch, pointer};
 use shardline_ops::general::storage::StorageKernels;
 
 use super::formula::{self, Adam, Adan, Average, RmsProp, Sgd};
-use super::{SquareSum, UpdateKernels};
+use super::{Edges, SquareSum, UpdateKernels};
 
 const SUMMED_PER_BLOCK: usize = 1 << 16;
 const UPDATED_PER_BLOCK: usize = 1 << 14;
@@ -111,15 +111,22 @@ struct Update {
     formula: Formula,
 }
 
-fn initialize_state(
-    cuda: &Cuda,
-    &super::Update { weight, state, length, .. }: &super::Update,
-    value: f32,
-) -> Result<()> {
-    for tensor in state.tensors() {
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct CodedUpdate {
+    update: Update,
+    edges: usize,
+    lead: usize,
+}
+
+fn initialize_state(cuda: &Cuda, update: &super::Update, value: f32) -> Result<()> {
+    let &super::Update { weight, state, length, .. } = update;
+    for tensor in update.plain_slots().iter().chain(&state.master) {
         cuda.fill(&tensor.view(length, &[tensor.len() - length])?, 0.0, 0.0)?;
     }
-    state.slots.iter().try_for_each(|slot| cuda.fill(&slot.view(0, &[length])?, value.into(), 0.0))?;
+    for slot in &state.slots {
+        cuda.fill(&slot.view(0, &[update.edges.map_or(length, |_| slot.len())])?, value.into(), 0.0)?;
+    }
     let Some(master) = &state.master else { return Ok(()) };
     cuda.convert(&master.view(0, &[length])?, &weight.view(0, &[length])?)
 }
@@ -145,7 +152,7 @@ impl UpdateKernels for Cuda {
     }
 
     fn update(&self, updates: &[&super::Update]) -> Result<()> {
-        let mut entries = Vec::new();
+        let (mut entries, mut coded) = (Vec::new(), Vec::new());
         for &update in updates {
             let &super::Update { weight, state, length, gradient, factor, bound, .. } = update;
             update.initial_state.map_or(Ok(()), |value| initialize_state(self, update, value))?;
@@ -162,8 +169,16 @@ impl UpdateKernels for Cuda {
                 bound,
                 formula,
             };
-            entries.push((entry, length));
+            match update.edges {
+                None => entries.push((entry, length)),
+                Some(Edges { lead, gradients }) => {
+                    let entry = CodedUpdate { update: entry, edges: pointer(gradients.as_ref()), lead: *lead };
+                    coded.push((entry, update.positions()));
+                }
+            }
         }
+        tables::<_, { capacity::<CodedUpdate>() }>(&coded, UPDATED_PER_BLOCK)
+            .try_for_each(|(table, grid)| launch!(self, "update/update_coded", grid, table))?;
         tables::<_, { capacity::<Update>() }>(&entries, UPDATED_PER_BLOCK)
             .try_for_each(|(table, grid)| launch!(self, "update/update", grid, table))
     }

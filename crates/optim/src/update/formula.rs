@@ -91,6 +91,10 @@ impl Algorithm {
                 amsgrad,
                 cautious,
             }),
+            Rule::Adam8Bit { betas, eps } => {
+                let rule = Rule::Adam { betas, eps, amsgrad: false, decoupled: true, cautious: false };
+                return Self { rule, ..*self }.formula(lr, step);
+            }
             Rule::Sgd { momentum, dampening, nesterov } => {
                 // As in torch.optim, the first gradient is not dampened.
                 let take = if step == 1 { 1.0 } else { (1.0 - dampening) as f32 };

@@ -2,6 +2,7 @@
 
 mod algorithm;
 mod batch;
+mod codes;
 mod cpu;
 mod cuda;
 pub mod formula;
@@ -9,11 +10,12 @@ mod squares;
 
 pub use algorithm::{Algorithm, Rule, check_amount};
 pub use batch::{Batch, Parameter, State};
+pub use codes::Edges;
 pub use squares::SquareSum;
 
 use shardline_core::{Result, Tensor};
 
-/// One parameter's share of a launch. All tensors are flat and have the weight's size.
+/// One parameter's share of a launch. All tensors are flat and, but for 8-bit moments, have the weight's size.
 pub struct Update<'a> {
     pub formula: Option<formula::Formula>,
     pub weight: &'a Tensor,
@@ -28,6 +30,21 @@ pub struct Update<'a> {
     /// The formula sees `clamp(factor · gradient, -bound, bound)`.
     pub factor: f64,
     pub bound: f32,
+    /// Only if the moments are kept in 8 bits.
+    pub edges: Option<&'a Edges>,
+}
+
+impl Update<'_> {
+    /// The slots that lie as the weight does.
+    fn plain_slots(&self) -> &[Tensor] {
+        if self.edges.is_some() { &[] } else { &self.state.slots }
+    }
+
+    /// How many elements' state is computed.
+    fn positions(&self) -> usize {
+        let positions = self.edges.map_or(self.length, |edges| edges.blocks(self.length) * codes::BLOCK);
+        self.formula.map_or(0, |_| positions)
+    }
 }
 
 pub trait UpdateKernels {

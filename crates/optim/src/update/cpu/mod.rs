@@ -1,5 +1,6 @@
 //! Optimizer updates and gradient norms. Each is one launch over blocks of all parameters.
 
+mod coded;
 mod denormals;
 mod rules;
 mod squares;
@@ -65,12 +66,24 @@ impl UpdateKernels for Cpu {
     }
 
     fn update(&self, updates: &[&Update]) -> Result<()> {
-        let blocks = Blocks::of(updates.iter().map(|update| update.weight.len()));
+        let blocks = Blocks::of(updates.iter().map(|update| update.initial_state.map_or(0, |_| update.weight.len())));
+        self.pool().run(blocks.count, |block, _| {
+            let (index, range) = blocks.locate(block);
+            // SAFETY: blocks do not overlap, and the batch has checked that written tensors do not either.
+            unsafe { step::initialize_block(self.isa(), updates[index], range) };
+        });
+        let blocks = Blocks::of(updates.iter().map(|update| update.positions()));
         self.pool().run(blocks.count, |block, _| {
             let _flushing = Flushing::begin();
             let (index, range) = blocks.locate(block);
-            // SAFETY: blocks do not overlap, and the batch has checked that written tensors do not either.
-            unsafe { step::update_block(self.isa(), updates[index], range) };
+            let (isa, update) = (self.isa(), updates[index]);
+            // SAFETY: as above.
+            unsafe {
+                match update.edges {
+                    Some(edges) => coded::update_blocks(isa, update, edges, range),
+                    None => step::update_block(isa, update, range),
+                }
+            }
         });
         Ok(())
     }
