@@ -155,17 +155,10 @@ test('rows that cannot be are refused, and the model stays as it was', async (t)
   t.true(decoder.parameters().every(({ trainable }) => trainable));
 });
 
-test("a base from bitsandbytes is refused, and its advice gives PEFT's logits on the quantized base", async (t) => {
+test("an adapter of PEFT's gives its logits on a base that is quantized again", async (t) => {
   const [folder, source] = [scratchFolder(t), fixturePath('..', 'adapters', 'nf4')];
   const { base, logits } = readJson(source, 'expected.json');
-  const quantization_config = { quant_method: 'bitsandbytes', load_in_4bit: true, bnb_4bit_quant_type: 'nf4' };
-  const [adapter, out] = [join(folder, 'adapter'), join(folder, 'merged')];
-  cpSync(source, adapter, { recursive: true });
-  const base_model_name_or_path = variantOf(t, base, { quantization_config }, { weights: false });
-  const config = { ...readJson(adapter, 'adapter_config.json'), base_model_name_or_path };
-  writeFileSync(join(adapter, 'adapter_config.json'), JSON.stringify(config));
-  const message = /Give the 16-bit model .* as `model`, any adapter as `adapter`, and `quantize` nf4 [^.]*$/;
-  await t.throwsAsync(sl.exportCheckpoint(adapter, { out, merge: true }), { code: 'unsupported', message });
+  const [adapter, out] = [source, join(folder, 'merged')];
   await sl.exportCheckpoint(adapter, { out, merge: true, model: fixturePath(base), adapter, quantize: 'nf4' });
   const { documents } = readJson(fixturePath('llama', 'expected.json'));
   assertNear(t, logitsOf(await open(t, out), documents), logits, 'logits');

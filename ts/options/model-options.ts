@@ -55,7 +55,7 @@ export const ADAPTER_OPTIONS = runOptions('Adapters', {
     type: oneOf('nf4', 'none').optional(),
     role: 'fixed',
     help: "store the blocks' frozen linear layers in 4 bits",
-    defaultText: `as ${option('adapter')} was trained`,
+    defaultText: `as the model is stored, or ${option('adapter')} was trained`,
     otherNames: [
       [
         'load_in_4bit bnb_4bit_quant_type qlora quantization_bit quantization_method quantization_type',

@@ -13,7 +13,7 @@ export interface ModelOptions {
   precision?: 'f32' | 'bf16';
   /** The folder of a LoRA adapter in PEFT's format, to put on the model. */
   adapter?: string;
-  /** Store the blocks' frozen linear layers in 4 bits (default: as `adapter` was trained). */
+  /** Store the blocks' frozen linear layers in 4 bits (default: as the model is stored, or `adapter` was trained). */
   quantize?: 'nf4' | 'none';
 }
 
@@ -165,15 +165,15 @@ export interface TrainOptions extends EvalOptions {
   batchTokens?: number;
   /** If false, keep the files' order in every epoch. */
   shuffle?: boolean;
-  /** One of adamw, adam, sgd, adagrad, rmsprop, adan (default: 'adamw'). */
-  optimizer?: 'adamw' | 'adam' | 'sgd' | 'adagrad' | 'rmsprop' | 'adan';
+  /** One of adamw, adamw8bit, muon, adam, sgd, adagrad, rmsprop, adan (default: 'adamw'). */
+  optimizer?: 'adamw' | 'adamw8bit' | 'muon' | 'adam' | 'sgd' | 'adagrad' | 'rmsprop' | 'adan';
   /** The peak learning rate (default: 5e-5; 2e-4 for LoRA; 6e-4 from scratch; lower for dpo, reward and on samples). */
   lr?: number;
   /** As in torch.optim. */
   eps?: number;
   /** Two, as in torch.optim, or three for adan. */
   betas?: readonly number[];
-  /** For sgd and rmsprop. */
+  /** For sgd, rmsprop and muon. */
   momentum?: number;
   /** On parameters of two or more dimensions (default: 0). */
   weightDecay?: number;

@@ -84,13 +84,22 @@ export class Weights implements Disposable {
 
   /** Elements of a tensor whose type is a byte wide, end to end in i32 words. Zeros fill the last word up. */
   readBytes(name: string, start: number, length: number, device: Device): Tensor {
-    const { fd, path, dtype, begin } = this.#locate(name, start, length);
+    const { path, dtype } = this.#locate(name, start, length);
     if (!isByteDType(dtype)) throw new ShardlineError('dtype', `${name} in ${path} is ${dtype}, not bytes`);
-    const bytes = Buffer.alloc(4 * Math.ceil(length / 4));
+    const bytes = Buffer.from(this.readRaw(name, start, length));
+    return new Tensor(native.fromBytes(bytes, [bytes.length / 4], 'i32', device));
+  }
+
+  /** `length` of a tensor's bytes from the byte `start` on, whatever its type. Zeros fill them up to whole words. */
+  readRaw(name: string, start: number, length: number): ArrayBuffer {
+    const type = this.#locate(name, 0, 0).dtype;
+    const width = isKnownDType(type) ? ELEMENT_BYTES[type] : 1;
+    const { fd, path, begin } = this.#locate(name, Math.floor(start / width), Math.ceil(length / width));
+    const bytes = new Uint8Array(4 * Math.ceil(length / 4));
     if (withIoErrors(`read ${path}`, () => readSync(fd, bytes, 0, length, begin + start)) < length) {
       throw new ShardlineError('format', `cannot read ${name} in ${path}: the file was cut short`);
     }
-    return new Tensor(native.fromBytes(bytes, [bytes.length / 4], 'i32', device));
+    return bytes.buffer;
   }
 
   /** Closes the files. */

@@ -23,7 +23,7 @@ import { setThreads } from '../../tensor/index.js';
 import { turnTokens } from '../../text/chat/index.js';
 import type { Tokenizer } from '../../text/tokenizer.js';
 import { withBase } from '../setup/adapter-as-model.js';
-import { applyAdapterSettings } from '../setup/adapters.js';
+import { applyAdapterSettings, keepPacked } from '../setup/adapters.js';
 import { importModules } from '../setup/imports.js';
 import { describeBf16Fault } from '../setup/kernels.js';
 import { precisionFor } from '../setup/precision.js';
@@ -70,6 +70,7 @@ export async function* generateText(
   if (fault) report({ type: 'warning', message: describeBf16Fault(fault) });
   for (const parameter of decoder.parameters()) parameter.reset({ dtype });
   applyAdapterSettings(decoder, settings);
+  keepPacked(decoder, settings);
   checkPredictsTokens(decoder, settings.adapter ?? model, `give it as ${option('reward')} beside a causal model`);
   using tokenizer = decoder.tokenizer();
   const source = templateSourceOf(await withTemplate(settings, decoder.folder, { report }), decoder.folder);

@@ -81,7 +81,7 @@ export async function sampleRows(task: RankTask<SamplingSettings>, signals: Sign
   const { settings, group, report } = task;
   const { samples = 1, device, seed } = settings;
   const mesh = makeMesh(settings, group);
-  using decoder = await withoutTimeout(() => openModel(task));
+  using decoder = await withoutTimeout(() => openModel(task, undefined, false));
   const sampling = samplingOf(settings, decoder.folder);
   const reading = { rowForms: PROMPT_FORMS, keepsLongPrompts: true };
   using examples = await readOnAllRanks(decoder, task, 'data', reading);

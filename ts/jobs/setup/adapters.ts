@@ -1,5 +1,12 @@
 // What the options for adapters and quantized bases do to a model.
-import { addAdapter, isQuantized, quantizeBase, selectModules, selectTargets } from '../../models/adapters/adapter.js';
+import {
+  addAdapter,
+  isQuantized,
+  keepStoredCodes,
+  quantizeBase,
+  selectModules,
+  selectTargets,
+} from '../../models/adapters/adapter.js';
 import { loadAdapter } from '../../models/adapters/load.js';
 import { allTargetsOf, targetsOf } from '../../models/adapters/names.js';
 import { absorbRows, partTables } from '../../models/adapters/tables.js';
@@ -63,6 +70,13 @@ export function applyAdapterSettings(decoder: PretrainedDecoder, settings: Adapt
   else if (rank !== undefined) addAdapter(decoder, { rank, alpha, dropout, targets, rslora, trainModules });
   else if (quantize === 'nf4') decoder.freeze();
   if (quantize === 'nf4' && !isQuantized(decoder)) quantizeBase(decoder);
+  if (quantize !== 'none') keepStoredCodes(decoder);
+}
+
+/** For a job that trains nothing: without an adapter too, what the model's files have in NF4 stays packed. */
+export function keepPacked(decoder: PretrainedDecoder, { adapter, quantize }: AdapterSettings): void {
+  if (adapter === undefined && quantize === undefined && decoder.fileQuantization?.format === 'nf4')
+    keepStoredCodes(decoder.freeze());
 }
 
 /** Gives a decoder the tokenizer that `applyAdapterSettings` would, and room for its ids, from the text files alone. */

@@ -17,7 +17,7 @@ import { CHECKPOINTS_FOLDER, CheckpointFolder, RUN_FILE } from '../../run/checkp
 import { IDENTITY } from '../../run/checkpoint-state.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { readIfValid } from '../../run/read-if-valid.js';
-import { applyAdapterSettings } from './adapters.js';
+import { applyAdapterSettings, keepPacked } from './adapters.js';
 
 type Opened = EvalSettings & Partial<Pick<TrainSettings, 'fromScratch' | 'resume' | 'out'>>;
 
@@ -33,14 +33,15 @@ function quantizationOf({ quantize, adapter, resume, out }: Opened): AdapterSett
 export async function openModel(
   { settings, modelFolder }: Pick<RankTask<Opened>, 'settings' | 'modelFolder'>,
   head?: 'score',
-  mayBeNew = true,
+  trains = true,
 ): Promise<PretrainedDecoder> {
   const { precision, fromScratch, expertParallel } = settings;
   const decoder = await loadDecoder(modelFolder, { fromScratch, dtype: precision });
   if (expertParallel > 1 && decoder.expertLayers.length === 0) {
     throw badOption(`${option('expertParallel')} is ${expertParallel}, but this model has no experts; leave it out`);
   }
-  applyAdapterSettings(decoder, { ...settings, quantize: quantizationOf(settings) }, mayBeNew ? head : undefined);
+  applyAdapterSettings(decoder, { ...settings, quantize: quantizationOf(settings) }, trains ? head : undefined);
+  if (!trains) keepPacked(decoder, settings);
   const asObjective = `${option('objective')} reward`;
   if (head) scoreHeadOf(decoder, `train one with ${asObjective}, and give its result`);
   else {

@@ -9,7 +9,7 @@ import type { EvalSettings } from '../../options/options.js';
 import { fetching, type Reporter } from '../../reporters/events.js';
 import { adapterIdentity, modelIdentity } from '../../run/resume/identity.js';
 import { withBase } from './adapter-as-model.js';
-import { applyAdapterSettings } from './adapters.js';
+import { applyAdapterSettings, keepPacked } from './adapters.js';
 
 type Precision = Pick<EvalSettings, 'precision'>;
 
@@ -26,6 +26,7 @@ export async function openOtherModel(
   const folder = await resolveModel(model, { ...fetching(report), revision, weights });
   const decoder = await loadDecoder(folder, { dtype: precision, fromScratch: !weights });
   applyAdapterSettings(decoder, { adapter });
+  keepPacked(decoder, { adapter });
   return decoder.freeze().train(false);
 }
 

@@ -5,7 +5,7 @@ import type { Group } from '../../distributed/job/group.js';
 import { unshard } from '../../distributed/sharding/unshard.js';
 import { checkOptions, ShardlineError } from '../../native/index.js';
 import { LORA_OPTION_NAMES, type LoraOptions } from '../../nn/adapters/lora.js';
-import { Nf4Weight } from '../../nn/adapters/quantized.js';
+import { hasCodes, Nf4Weight } from '../../nn/adapters/quantized.js';
 import { Projection } from '../../nn/layers/linear.js';
 import { assignPaths, INTERCEPTOR } from '../../nn/module.js';
 import type { Parameter } from '../../nn/parameter.js';
@@ -16,7 +16,16 @@ import type { PretrainedDecoder } from '../pretrained.js';
 import { isRewardModel } from '../score-head.js';
 import { trainRows } from '../vocabulary/tables.js';
 import { MOST_ROUNDING_LOSS, mergingLoss } from '../weights/rounding.js';
-import { type AnyTarget, allTargetsOf, baseParameters, endsIn, liesIn, ownerOf, targetsOf } from './names.js';
+import {
+  type AnyTarget,
+  allTargetsOf,
+  baseParameters,
+  endsIn,
+  liesIn,
+  ownerOf,
+  type Target,
+  targetsOf,
+} from './names.js';
 import { addTableLora, mergeTables, partTables, tableLayers } from './tables.js';
 
 /** Options of `addAdapter`. */
@@ -119,12 +128,28 @@ export function trainOnly(decoder: PretrainedDecoder, trained: ReadonlySet<Param
   trainRows(decoder, { embedding: decoder.addedIds, head: decoder.addedIds });
 }
 
+/** Of a model that bitsandbytes saved, only those that it has in NF4. A plan's model knows them from its config. */
+function isToBeQuantized({ fileQuantization: files, fromScratch }: PretrainedDecoder, target: Target): boolean {
+  const { kind, layer, module } = target;
+  if (kind === 'router' || layer.weight.trainable) return false;
+  if (files?.format !== 'nf4' || layer.weight instanceof Nf4Weight) return true;
+  if (!fromScratch) return hasCodes(layer.weight);
+  return (kind === 'linear' || files.hasExperts) && !files.skipped.some((name) => liesIn(`${module}.`, name));
+}
+
+/** Keeps the frozen layers that the model's files have in NF4 packed. Other models stay as they are. */
+export function keepStoredCodes(decoder: PretrainedDecoder): void {
+  if (decoder.fileQuantization?.format !== 'nf4') return;
+  for (const target of targetsOf(decoder)) if (isToBeQuantized(decoder, target)) target.layer.quantize();
+}
+
 /**
  * Stores the blocks' frozen linear layers and experts as NF4; routers stay as they are. Call this after adding an adapter
- * or `freeze()`, and before the decoder is initialized or sharded.
+ * or `freeze()`, and before the decoder is initialized or sharded. A model that bitsandbytes saved keeps its own codes,
+ * and what it skipped stays plain.
  */
 export function quantizeBase(decoder: PretrainedDecoder): void {
-  const frozen = targetsOf(decoder).filter(({ kind, layer }) => kind !== 'router' && !layer.weight.trainable);
+  const frozen = targetsOf(decoder).filter((target) => isToBeQuantized(decoder, target));
   if (frozen.length === 0) {
     throw new ShardlineError('state', 'only frozen layers can be quantized; add an adapter or call freeze() first');
   }

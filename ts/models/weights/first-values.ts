@@ -1,10 +1,13 @@
 // Where a loaded decoder's parameters get their values: from its files, or at random as in transformers.
 import { native } from '../../native/index.js';
+import { attachCodes, type BlockReader } from '../../nn/adapters/quantized.js';
 import type { Initializer, Parameter } from '../../nn/parameter.js';
 import { full } from '../../tensor/ops/general.js';
+import { NF4_BLOCK, NF4_WORDS } from '../../tensor/ops/layers/nf4.js';
+import { sizeOf } from '../../tensor/tensor.js';
 import type { PretrainedDecoder } from '../pretrained.js';
 import { ModelWeights, type WeightsSource } from './model-weights.js';
-import { overlaps } from './stored-names.js';
+import { overlaps, type StoredPart } from './stored-names.js';
 
 /** Opens a folder's weights when they are asked for, and closes them when the running synchronous code ends. */
 function briefly(source: WeightsSource): () => ModelWeights {
@@ -25,6 +28,24 @@ const storedValues = new WeakMap<Parameter, Initializer>();
 /** Reads a parameter's values in the model's files, whatever has become of it since. */
 export const storedValuesOf = (parameter: Parameter): Initializer | undefined => storedValues.get(parameter);
 
+/** The files' NF4 blocks of a parameter, unless a part has none, or a block would lie across two parts of a matrix. */
+function storedBlocks({ shape }: Parameter, parts: readonly StoredPart[], weights: () => ModelWeights) {
+  const size = sizeOf(parts[0]?.shape ?? []);
+  const areWhole = size % NF4_BLOCK === 0 || size === sizeOf(shape.slice(-2));
+  if (!areWhole || !parts.every(({ name }) => weights().isNf4(name))) return undefined;
+  const each = Math.ceil(size / NF4_BLOCK);
+  const ofBlocks = parts.map(({ name }, index) => ({ name, shape: [each], start: index * each }));
+  return ((first, count, device) => {
+    const packed = full([count, NF4_WORDS], 0, { dtype: 'i32', device });
+    for (const { name, inPart, inRange, size } of overlaps(ofBlocks, first, count)) {
+      using blocks = weights().readBlocks(name, inPart, size, device);
+      using target = packed.view(inRange * NF4_WORDS, blocks.shape);
+      native.copyInto(target.handle, blocks.handle);
+    }
+    return packed;
+  }) satisfies BlockReader;
+}
+
 /** Makes each parameter read just the range that it is asked for. */
 export function startFromFiles(decoder: PretrainedDecoder): void {
   const weights = briefly(decoder);
@@ -40,6 +61,8 @@ export function startFromFiles(decoder: PretrainedDecoder): void {
     };
     parameter.reset({ initializer });
     storedValues.set(parameter, initializer);
+    const blocks = decoder.fileQuantization?.format === 'nf4' && storedBlocks(parameter, parts, weights);
+    if (blocks) attachCodes(initializer, blocks);
   }
 }
 

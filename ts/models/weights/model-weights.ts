@@ -1,6 +1,7 @@
 import { ShardlineError } from '../../native/index.js';
 import { type StoredTensor, Weights } from '../../safetensors/reader.js';
-import type { Tensor } from '../../tensor/index.js';
+import type { Device, Tensor } from '../../tensor/index.js';
+import { nf4Tensor } from './quantized/bitsandbytes.js';
 import type { CodedTensor } from './quantized/codes.js';
 import type { FileQuantization } from './quantized/config.js';
 import { ACTIVATION_SCALES, fp8Tensor } from './quantized/fp8.js';
@@ -12,10 +13,16 @@ export interface WeightsSource {
   readonly fileQuantization: FileQuantization | undefined;
 }
 
-function codedTensors({ folder, fileQuantization: how }: WeightsSource, { tensors }: Weights): CodedTensor[] {
+function codedTensors({ folder, fileQuantization: how }: WeightsSource, files: Weights): CodedTensor[] {
   if (!how) return [];
+  const { tensors } = files;
   return [...tensors.keys()].flatMap((name) => {
-    const found = how.format === 'fp8' ? fp8Tensor(name, tensors, how.block) : mxfp4Tensor(name, tensors);
+    const found =
+      how.format === 'nf4'
+        ? nf4Tensor(name, files, how.isConv1d)
+        : how.format === 'fp8'
+          ? fp8Tensor(name, tensors, how.block)
+          : mxfp4Tensor(name, tensors);
     if (typeof found !== 'string') return found ?? [];
     throw new ShardlineError('format', `the weights in ${folder} do not fit its quantization_config: ${found}`);
   });
@@ -49,6 +56,17 @@ export class ModelWeights implements Disposable {
 
   isQuantized(name: string): boolean {
     return this.#coded.has(name);
+  }
+
+  isNf4(name: string): boolean {
+    return this.#coded.get(name)?.readBlocks !== undefined;
+  }
+
+  /** Some blocks of a tensor that `isNf4`, packed and with the files' own codes. */
+  readBlocks(name: string, first: number, count: number, device: Device): Tensor {
+    const blocks = this.#coded.get(name)?.readBlocks?.(this.#files, first, count, device);
+    if (blocks) return blocks;
+    throw new ShardlineError('format', `${name} is no longer in NF4; the model's files have changed`);
   }
 
   /** Fills `target` with a tensor's elements from flat element `start` on, converting between float types. */

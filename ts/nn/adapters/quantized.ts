@@ -1,5 +1,5 @@
 import { native, ShardlineError } from '../../native/index.js';
-import { scope, type Tensor } from '../../tensor/index.js';
+import { type Device, scope, type Tensor } from '../../tensor/index.js';
 import { transpose, zeros } from '../../tensor/ops/general.js';
 import { NF4_BLOCK, NF4_WORDS, nf4Dequantize, nf4Quantize } from '../../tensor/ops/layers/nf4.js';
 import type { MatrixShape } from '../../tensor/ops/support/gemm.js';
@@ -30,6 +30,18 @@ function readerOf({ initializer }: Parameter, [outputs, inputs]: MatrixShape, tr
     transpose(read(range, index, 0, size).reshape([inputs, outputs])).view(start, [length]);
 }
 
+/** Reads packed blocks of a weight. They are counted through all of its matrices. */
+export type BlockReader = (first: number, count: number, device: Device) => Tensor;
+
+const storedCodes = new WeakMap<Initializer, BlockReader>();
+
+/** Says that an initializer's values stand for these codes, which quantizing then takes as they are. */
+export function attachCodes(initializer: Initializer, read: BlockReader): void {
+  storedCodes.set(initializer, read);
+}
+
+export const hasCodes = ({ initializer }: Parameter): boolean => storedCodes.has(initializer);
+
 /**
  * A frozen weight in NF4: i32 `[blocks, 9]`, or one such for each expert. Blocks run along `[outputs, inputs]` from the
  * start of each matrix, whatever the layout, and a rank packs just the blocks that its shard touches.
@@ -48,19 +60,23 @@ export class Nf4Weight extends Parameter {
     const matrix: MatrixShape = transposed ? [columns, rows] : [rows, columns];
     const [size, read] = [sizeOf(matrix), readerOf(plain, matrix, transposed)];
     const blocks = Math.ceil(size / NF4_BLOCK);
+    const stored = storedCodes.get(plain.initializer);
     const packed = byRuns(blocks * NF4_WORDS, ({ index, inRun, length }, range) => {
-      const start = Math.floor(inRun / NF4_WORDS) * NF4_BLOCK;
-      const end = Math.min(Math.ceil((inRun + length) / NF4_WORDS) * NF4_BLOCK, size);
-      return nf4Quantize(read(range, index, start, end - start)).view(inRun % NF4_WORDS, [length]);
+      const [first, end] = [Math.floor(inRun / NF4_WORDS), Math.ceil((inRun + length) / NF4_WORDS)];
+      const words =
+        stored?.(index * blocks + first, end - first, range.device) ??
+        nf4Quantize(read(range, index, first * NF4_BLOCK, Math.min(end * NF4_BLOCK, size) - first * NF4_BLOCK));
+      return words.view(inRun % NF4_WORDS, [length]);
     });
     super([...plain.shape.slice(0, -2), blocks, NF4_WORDS], packed, { dtype: 'i32' });
     this.path = plain.path;
     this.matrix = matrix;
     this.#plain = plain;
-    this.#unpacked = byRuns(size, ({ index, inRun, length }, range) => {
+    const rounded = byRuns(size, ({ index, inRun, length }, range) => {
       const values = nf4Dequantize(nf4Quantize(read(range, index, 0, size)), matrix);
       return (transposed ? transpose(values) : values).view(inRun, [length]);
     });
+    this.#unpacked = stored ? plain.initializer : rounded;
     plain.trainable = false;
   }
 

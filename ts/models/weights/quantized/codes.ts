@@ -14,6 +14,8 @@ export interface CodedTensor {
   readonly sources: readonly string[];
   /** Fills `target` with its flat elements from `start` on. */
   readInto(files: Weights, start: number, target: Tensor): void;
+  /** Only in NF4: some of its blocks, as `nf4Quantize` packs them. */
+  readBlocks?(files: Weights, first: number, count: number, device: Device): Tensor;
 }
 
 /** What each code stands for. `special` gives the magnitudes that are not finite. */

@@ -10,6 +10,15 @@ type Fields = Readonly<Record<string, unknown>>;
 /** How a model's files hold the weights that are not plain floats. */
 export type FileQuantization =
   | { readonly format: 'mxfp4' }
+  | {
+      readonly format: 'nf4';
+      /** Whether the blocks' matrices are `[inputs, outputs]` in the plain model. */
+      readonly isConv1d: boolean;
+      /** For a plan, which has no weights to look at: the modules that stayed plain. */
+      readonly skipped: readonly string[];
+      /** Likewise. bitsandbytes takes only linear layers, which most experts were before transformers 5. */
+      readonly hasExperts: boolean;
+    }
   /** `block` has the rows and columns that share a scale. Without it, the scales divide a matrix evenly. */
   | { readonly format: 'fp8'; readonly block?: readonly number[] };
 
@@ -53,16 +62,24 @@ const METHODS = new Map<unknown, z.ZodType<FileQuantization>>([
   ['mxfp4', z.unknown().transform(() => ({ format: 'mxfp4' }) as const)],
 ]);
 
-/** QLoRA adapters often name such a model as their base. */
-function refuseBitsAndBytes(folder: string, quantization: Fields): void {
-  const { quant_method, load_in_4bit, load_in_8bit, bnb_4bit_quant_type } = quantization;
-  if (quant_method !== 'bitsandbytes' && !load_in_4bit && !load_in_8bit) return;
-  const again =
-    bnb_4bit_quant_type === 'nf4' && !load_in_8bit ? `, and ${option('quantize')} nf4 to quantize it again` : '';
-  const base = `the 16-bit model that it was made from as ${option('model')}`;
-  const fix = `Give ${base}, any adapter as ${option('adapter')}${again}`;
-  const problem = `the model in ${folder} was quantized by bitsandbytes, whose files Shardline does not read`;
-  throw new ShardlineError('unsupported', `${problem}. ${fix}`);
+const ALWAYS_STACKED = /^(gpt_oss|granitemoe)/;
+
+/** Where it says nothing of the type, transformers takes FP4. */
+function readBitsAndBytes(file: string, config: Fields, quantization: Fields): FileQuantization {
+  const { load_in_8bit, bnb_4bit_quant_type: type = 'fp4', llm_int8_skip_modules: skipped } = quantization;
+  if (load_in_8bit || type !== 'nf4') {
+    const format = load_in_8bit ? 'int8' : String(type).toUpperCase();
+    const problem = `the model in ${dirname(file)} was quantized by bitsandbytes to ${format}, and only its NF4 is supported`;
+    const fix = `Give the 16-bit model that it was made from as ${option('model')}, and any adapter as ${option('adapter')}`;
+    throw new ShardlineError('unsupported', `${problem}. ${fix}`);
+  }
+  return {
+    format: 'nf4',
+    isConv1d: config.model_type === 'gpt2',
+    skipped: Array.isArray(skipped) ? skipped.map(String) : [],
+    hasExperts:
+      Number.parseInt(String(config.transformers_version), 10) < 5 && !ALWAYS_STACKED.test(String(config.model_type)),
+  };
 }
 
 /** From the fields of a model's config.json, or else of its `text_config`. Other methods are refused. */
@@ -70,8 +87,9 @@ export function readQuantization(file: string, config: Fields): FileQuantization
   const given: unknown = config.quantization_config ?? Object(config.text_config).quantization_config;
   if (given === undefined || given === null) return undefined;
   const fields = isRecord(given) ? given : {};
-  refuseBitsAndBytes(dirname(file), fields);
   const method = fields.quant_method;
+  if (method === 'bitsandbytes' || fields.load_in_4bit || fields.load_in_8bit)
+    return readBitsAndBytes(file, config, fields);
   const refusal = notSupported(`Its quant_method is ${JSON.stringify(method) ?? 'missing'}. ${USE_OTHERS}`);
   const schema = METHODS.get(method) ?? z.custom<FileQuantization>(() => false, refusal);
   return parseConfig(file, { quantization_config: given }, z.object({ quantization_config: schema }))
