@@ -25,6 +25,7 @@ const INTERFACES = {
   ExportOptions: [flagsOf('export'), SCHEMAS.export.shape],
   GenerateTextOptions: [flagsOf('generate --prompt'), GENERATE_SCHEMA.shape, 'ModelOptions'],
   GenerateRowsOptions: [flagsOf('generate --data'), GENERATE_ROWS_SCHEMA.shape, 'ModelOptions'],
+  ServeOptions: [flagsOf('serve'), SCHEMAS.serve.shape],
 };
 
 /** What a program may give for a zod type. A type that cannot be read off says so itself, and may need an import. */

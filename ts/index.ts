@@ -34,8 +34,17 @@ export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
 export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding/sharding.js';
 export type { TrainerCallbacks } from './jobs/callbacks.js';
 export { type CheckpointSummary, inspectCheckpoint } from './jobs/inspect.js';
-export { evaluate, exportCheckpoint, generateRows, generateText, type RunOptions, Trainer } from './jobs/library.js';
+export {
+  evaluate,
+  exportCheckpoint,
+  generateRows,
+  generateText,
+  type RunOptions,
+  serve,
+  Trainer,
+} from './jobs/library.js';
 export type { GenerateRowsResult } from './jobs/sampling/generate-rows.js';
+export type { ModelServer } from './jobs/shipping/serve.js';
 export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapters/adapter.js';
 export { loadAdapter } from './models/adapters/load.js';
 export { type SaveAdapterOptions, saveAdapter } from './models/adapters/save.js';
@@ -146,6 +155,7 @@ export type {
   GenerateRowsOptions,
   GenerateTextOptions,
   ModelOptions,
+  ServeOptions,
   TrainOptions,
 } from './options/published.js';
 export { capture, captureAsync, type PendingRecord } from './records/capture.js';

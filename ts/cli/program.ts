@@ -25,6 +25,10 @@ const COMMANDS: Record<string, readonly [summary: string, load: () => Promise<Co
     'write a checkpoint as a model or an adapter',
     async () => (await import('./commands/export.js')).exportCommand,
   ],
+  serve: [
+    "answer OpenAI's clients with a model and its adapters",
+    async () => (await import('./commands/serve.js')).serveCommand,
+  ],
   launch: [
     'run a script of your own on several ranks',
     async () => (await import('./commands/launch.js')).launchCommand,

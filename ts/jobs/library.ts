@@ -1,12 +1,19 @@
 // The command line's jobs, for programs. Their messages name options where the command line's name flags.
 import { asKeys, checkOptions, messageOf, reword, ShardlineError } from '../native/index.js';
-import { EXPORT_SCHEMA, GENERATE_ROWS_SCHEMA, GENERATE_SCHEMA, TRAIN_SCHEMA } from '../options/commands.js';
+import {
+  EXPORT_SCHEMA,
+  GENERATE_ROWS_SCHEMA,
+  GENERATE_SCHEMA,
+  SERVE_SCHEMA,
+  TRAIN_SCHEMA,
+} from '../options/commands.js';
 import { withoutThoseOf } from '../options/parse-options.js';
 import type {
   EvalOptions,
   ExportOptions,
   GenerateRowsOptions,
   GenerateTextOptions,
+  ServeOptions,
   TrainOptions,
 } from '../options/published.js';
 import type { EvalResult, RewardResult } from '../reporters/events.js';
@@ -17,6 +24,7 @@ import * as exporting from './export.js';
 import * as jobs from './jobs.js';
 import * as sampling from './sampling/generate.js';
 import type { GenerateRowsResult } from './sampling/generate-rows.js';
+import type { ModelServer } from './shipping/serve.js';
 
 function rethrow(error: unknown): never {
   throw error instanceof ShardlineError ? reword(error, asKeys(messageOf(error))) : error;
@@ -146,4 +154,19 @@ export async function* generateText(
   } catch (error) {
     rethrow(error);
   }
+}
+
+/** Does what `shardline serve` does, in this process, and resolves once the server answers. It leaves signals alone. */
+export async function serve(
+  options: ServeOptions,
+  hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> & {
+    /** The key that clients must send. Default: that in SHARDLINE_API_KEY. */
+    readonly apiKey?: string;
+  } = {},
+): Promise<ModelServer> {
+  checkOptions("serve's second argument", hooks, [...LISTENERS, 'apiKey']);
+  const { apiKey, ...listeners } = hooks;
+  const onEvent = reporterFor("serve's second argument", listeners);
+  const serving = await import('./shipping/serve.js');
+  return await serving.serve(withoutThoseOf(TRAIN_SCHEMA, SERVE_SCHEMA, options), { onEvent, apiKey }).catch(rethrow);
 }

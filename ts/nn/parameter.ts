@@ -288,6 +288,12 @@ export class Parameter implements Disposable {
     this.#adopt(shard, region, localShape, whole !== undefined, by);
   }
 
+  /** @internal Takes the memory of another of its shape and type, which is not sharded. Neither may change from then on. */
+  share(other: Parameter): void {
+    this.#placement = other.placement;
+    this.#adopt(other.shard.detach(), other.region, other.localShape, true, 'sharing');
+  }
+
   /** @internal Computes with `shard` in place of its own, without gradients, until the result is disposed of. */
   standIn(shard: Tensor): Disposable {
     const [own, gathered, kept] = [this.#require(), this.#gathered, this.#kept];

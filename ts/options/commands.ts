@@ -7,7 +7,7 @@ import { type Declaration, declarationOf, otherOptions } from './declaration.js'
 import { BACKWARD_OPTIONS, LAYOUT_OPTIONS, OUTPUT_OPTIONS } from './layout-options.js';
 import { LORA_OPTIONS, MODEL_OPTIONS, NEW_MODEL_OPTIONS } from './model-options.js';
 import { OBJECTIVE_OPTIONS } from './objective-options.js';
-import { amount, fraction, listOf, positive, text, toggle, wholeFrom } from './option-types.js';
+import { amount, fraction, listOf, paths, positive, text, toggle, wholeFrom } from './option-types.js';
 import { ANSWER_OPTIONS, SAMPLING_OPTIONS } from './sampling-options.js';
 import { EVALUATION_OPTIONS, TRAINING_OPTIONS } from './training-options.js';
 
@@ -176,6 +176,58 @@ export const GENERATE_ROWS_SCHEMA = z.strictObject({
 /** The command has the flags of both, and takes a prompt or else data. */
 const GENERATE_FLAGS = z.strictObject({ ...GENERATE_SCHEMA.shape, ...GENERATE_ROWS_SCHEMA.shape });
 
+const isOrigin = (value: string): boolean => /^[a-z][\w+.-]*:\/\/[^\s/*A-Z]+$/.test(value);
+
+export const SERVE_SCHEMA = z.strictObject({
+  ...MODEL_OPTIONS,
+  chatTemplate: run.chatTemplate,
+  device: run.device,
+  templateArgs: GENERATE_SCHEMA.shape.templateArgs,
+  threads: GENERATE_SCHEMA.shape.threads,
+  ...otherOptions({
+    adapter: {
+      type: paths.optional(),
+      value: 'DIR...',
+      help: 'adapters to serve beside the model, each as DIR or NAME=DIR',
+    },
+    name: { type: text.optional(), value: 'NAME', help: 'what requests call the model', defaultText: option('model') },
+    host: {
+      type: text.default('127.0.0.1'),
+      value: 'H',
+      help: 'the address to listen on; any but loopback needs a key in SHARDLINE_API_KEY',
+    },
+    port: {
+      type: wholeFrom(0)
+        .refine((port) => port < 2 ** 16, { error: 'a port from 0 to 65535' })
+        .default(8000),
+      value: 'N',
+      help: '0 takes any free port',
+    },
+    allowOrigin: {
+      type: listOf(
+        text.refine(isOrigin, { error: 'origins such as http://localhost:5173, without a path' }),
+      ).optional(),
+      value: 'A,B',
+      help: 'origins whose pages may call the server from a browser',
+    },
+    maxNewTokens: {
+      type: wholeFrom(1).default(2048),
+      value: 'N',
+      help: "a chat's longest answer, unless its request says",
+    },
+    cacheTokens: {
+      type: wholeFrom(2).default(32768),
+      value: 'N',
+      help: "for each model, the most tokens whose keys are kept; it limits a request's length too",
+    },
+    maxQueue: {
+      type: wholeFrom(1).default(256),
+      value: 'N',
+      help: 'for each model, the most answers that run or wait',
+    },
+  }),
+});
+
 export const SCHEMAS = {
   train: TRAIN_SCHEMA,
   eval: EVAL_SCHEMA,
@@ -183,4 +235,5 @@ export const SCHEMAS = {
   data: DATA_SCHEMA,
   plan: PLAN_SCHEMA,
   export: EXPORT_SCHEMA,
+  serve: SERVE_SCHEMA,
 };

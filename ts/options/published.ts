@@ -379,3 +379,41 @@ export interface GenerateRowsOptions extends ModelOptions {
   /** Also write each completion's `rewards`, from these modules or reward models. */
   reward?: string | readonly string[];
 }
+
+/** The flags of `shardline serve`, in camel case. */
+export interface ServeOptions {
+  /** A Hugging Face model folder or Hub id. */
+  model: string;
+  /** A branch, tag or commit on the Hub. */
+  revision?: string;
+  /** Modules that every rank imports first, such as one that registers a family. */
+  import?: string | readonly string[];
+  /** The type of weights and activations (default: bf16 on a GPU, unless that would undo a fine-tuning; else f32). */
+  precision?: 'f32' | 'bf16';
+  /** Adapters to serve beside the model, each as DIR or NAME=DIR. */
+  adapter?: string | readonly string[];
+  /** Store the blocks' frozen linear layers in 4 bits (default: as `adapter` was trained). */
+  quantize?: 'nf4' | 'none';
+  /** In place of the model's template: a Jinja file, chatml, or another model's id or folder. */
+  chatTemplate?: string;
+  /** Where to compute; auto takes a GPU if one can be used (default: 'auto'). */
+  device?: 'auto' | 'cpu' | 'cuda';
+  /** Variables for the chat template. */
+  templateArgs?: Record<string, unknown>;
+  /** This process's CPU threads (default: one per core). */
+  threads?: number;
+  /** What requests call the model (default: `model`). */
+  name?: string;
+  /** The address to listen on; any but loopback needs a key in SHARDLINE_API_KEY (default: '127.0.0.1'). */
+  host?: string;
+  /** 0 takes any free port (default: 8000). */
+  port?: number;
+  /** Origins whose pages may call the server from a browser. */
+  allowOrigin?: readonly string[];
+  /** A chat's longest answer, unless its request says (default: 2048). */
+  maxNewTokens?: number;
+  /** For each model, the most tokens whose keys are kept; it limits a request's length too (default: 32768). */
+  cacheTokens?: number;
+  /** For each model, the most answers that run or wait (default: 256). */
+  maxQueue?: number;
+}

@@ -1,6 +1,6 @@
 // What opens, parts and closes the calls of a turn, learned from turns with one call and with two.
 import { type CallSyntax, type Draft, EXAMPLE, endOfExample, NAME, type SchemaOf, syntaxIn } from './call-syntax.js';
-import { Cursor, loosely, Malformed, tagsIn, wordsIn } from './cursor.js';
+import { Cursor, loosely, Malformed, tagsIn, withoutStartOf, wordsIn } from './cursor.js';
 
 export interface ReadCall extends Draft {
   /** Why it cannot be read. */
@@ -12,7 +12,11 @@ const patternOf = (text: string): string => loosely(text).replaceAll(EXAMPLE.nam
 /** Where a call is a bare JSON object, it is the whole turn. A tag such as `<|python_tag|>` may stand before it. */
 const BARE_START = String.raw`^\s*(?:<[^\s<>]{1,40}>\s*)?(?=\{\s*"(?:name|type)"[^]*"(?:parameters|arguments)"\s*:)`;
 
+const MAY_BE_BARE = /^\s*(?:<[^\s<>]{0,40}$|(?:<[^\s<>]{1,40}>\s*)?(?:\{|$))/;
+
 export class CallForm {
+  /** A turn with the example. */
+  readonly #example: string;
   readonly #syntax: CallSyntax;
   /** That the model means to call. */
   readonly #sign: string;
@@ -21,7 +25,9 @@ export class CallForm {
   /** Undefined if a turn has at most one call. */
   readonly #divider: string | undefined;
 
-  private constructor(syntax: CallSyntax, opener: string, closer: string, divider: string | undefined) {
+  private constructor(syntax: CallSyntax, example: string, divider: string | undefined) {
+    const [opener, closer] = [example.slice(0, syntax.start), example.slice(endOfExample(syntax, example))];
+    this.#example = example;
     [this.#syntax, this.#opener, this.#closer, this.#divider] = [syntax, opener.trim(), closer.trim(), divider?.trim()];
     const [first = ''] = wordsIn(opener);
     this.#sign = first === '' ? BARE_START : patternOf(tagsIn(first).length > 0 ? first : opener);
@@ -35,7 +41,20 @@ export class CallForm {
     if (opener.trim() === '' && !syntax.isObject) return undefined;
     const rest = twice?.startsWith(opener) ? twice.slice(endOfExample(syntax, twice) ?? twice.length) : '';
     const second = syntaxIn(rest);
-    return new CallForm(syntax, opener, once.slice(endOfExample(syntax, once)), second && rest.slice(0, second.start));
+    return new CallForm(syntax, once, second && rest.slice(0, second.start));
+  }
+
+  /** A turn up to its first call's name, or through `name` and the sign that ends it. */
+  start(name: string | undefined): string {
+    const [before = '', after = ''] = this.#example.split(EXAMPLE.name);
+    return name === undefined ? before : before + name + (/^\s/.exec(after)?.[0] ?? wordsIn(after)[0] ?? '');
+  }
+
+  /** Of a turn that goes on, the text that is sure to be no part of a call. */
+  before(text: string): string {
+    if (this.#opener === '') return MAY_BE_BARE.test(text) ? '' : text;
+    const at = text.search(this.#sign);
+    return at < 0 ? withoutStartOf(text, this.#opener.split(EXAMPLE.name)[0] ?? '') : text.slice(0, at);
   }
 
   /** A turn's calls, and its text without those that could be read. */

@@ -28,6 +28,13 @@ export function beyond(text: string, other: string): string {
   return text.slice(shared);
 }
 
+/** A text without an end of it that is `tag`, or could become it. */
+export function withoutStartOf(text: string, tag: string): string {
+  let length = Math.min(text.length, tag.length);
+  while (!text.endsWith(tag.slice(0, length))) length--;
+  return text.slice(0, text.length - length);
+}
+
 export class Cursor {
   constructor(
     readonly text: string,

@@ -110,7 +110,6 @@ export class Dialogue {
 
   /** `prompt` is the tokens before the turn, and `chat` their messages. Only a chat with tools has calls. */
   read(chat: Chat, prompt: ArrayLike<number>, turn: ArrayLike<number>): SampledTurn {
-    const form = this.#formFor(chat);
     const before = Array.from(
       { length: Math.min(PROMPT_END, prompt.length) },
       (_, at) => prompt[prompt.length - 1 - at],
@@ -119,8 +118,29 @@ export class Dialogue {
     if (this.#isEnd(chat, own.at(-1))) own.pop();
     // A token's text can depend on the one before it, as a leading space does.
     const promptEnd = this.#tokenizer.decode(context);
-    const text = form.openingIn(promptEnd) + this.#tokenizer.decode(context.concat(own)).slice(promptEnd.length);
+    const text = this.#tokenizer.decode(context.concat(own)).slice(promptEnd.length);
+    return this.readText(chat, this.openingIn(chat, promptEnd) + text);
+  }
 
+  /** What a prompt's text has written of the turn: the tag that opens its reasoning, or nothing. */
+  openingIn(chat: Setting, prompt: string): string {
+    return this.#formFor(chat).openingIn(prompt);
+  }
+
+  /** The text to put after a prompt so that the model must call a tool, or the one with this `name`. */
+  startOfCall(chat: Setting, prompt: string, name?: string): string {
+    return this.#formFor(chat).startOfCall(prompt, name);
+  }
+
+  /** The parts of a turn that goes on, as far as what follows cannot change them. */
+  readSoFar(chat: Setting, text: string): { reasoning_content?: string; content: string } {
+    const { reasoning, content } = this.#formFor(chat).settled(text, Boolean(chat.tools?.length));
+    return { reasoning_content: reasoning, content };
+  }
+
+  /** `read`, for a turn's text with its opening. */
+  readText(chat: Chat, text: string): SampledTurn {
+    const form = this.#formFor(chat);
     const { reasoning, rest } = form.split(text);
     const { tools = [], messages } = chat;
     const found = tools.length > 0 ? form.calls?.read(rest, (...names) => schemaIn(tools, ...names)) : undefined;

@@ -6,7 +6,7 @@ import type { ChatMessage } from '../template.js';
 import type { Vocabulary } from '../vocabulary.js';
 import { CallForm } from './call-form.js';
 import { EXAMPLE } from './call-syntax.js';
-import { beyond, tagsIn } from './cursor.js';
+import { beyond, tagsIn, withoutStartOf } from './cursor.js';
 
 interface Tags {
   readonly open: string;
@@ -92,6 +92,25 @@ export class TurnForm {
     if (bodies.length > 0 || (this.#bodies && hasCalls)) return bodies.join('\n');
     if (hasCalls) return rest.trim();
     return this.#trailer && rest.endsWith(this.#trailer) ? rest.slice(0, -this.#trailer.length) : rest;
+  }
+
+  /** Of a turn that goes on, what is sure to begin its reasoning and its content. It holds back what may become a tag. */
+  settled(turn: string, hasTools: boolean): { reasoning?: string; content: string } {
+    const { open = '', close = '' } = this.#reasoning ?? {};
+    if (open.startsWith(turn.trimStart())) return { content: '' };
+    const { reasoning, rest } = this.split(turn);
+    if (reasoning !== undefined && !turn.includes(close))
+      return { reasoning: withoutStartOf(reasoning, close).trimEnd(), content: '' };
+    const said = withoutStartOf(hasTools && this.calls ? this.calls.before(rest) : rest, close);
+    const content = this.#bodies ? this.contentOf(said, true) : withoutStartOf(said, this.#trailer ?? '');
+    return { reasoning, content: content.trimEnd() };
+  }
+
+  /** See `Dialogue`. Reasoning that the prompt has opened is closed first. */
+  startOfCall(prompt: string, name: string | undefined): string {
+    const call = this.calls?.start(name) ?? '';
+    if (this.openingIn(prompt) !== '') return `\n${(this.#reasoning ?? THINK).close}\n\n${call.trimStart()}`;
+    return /\s$/.test(prompt) ? call.trimStart() : call;
   }
 
   /** All that follows the question where this turn ends the chat. */
