@@ -9,7 +9,7 @@ import { counted } from './support.js';
 const HEADS = { head_dim: 64, num_attention_heads: 2, num_key_value_heads: 1, num_hidden_layers: 1 };
 
 test('in bf16, flash attention reads the cache, and a pass waits for the GPU once', async (t) => {
-  const folder = variantOf(t, 'qwen3_moe', HEADS, { weights: false });
+  const folder = variantOf(t, 'mixtral', HEADS, { weights: false });
   const decoder = await open(t, folder, { fromScratch: true, dtype: 'bf16' });
   const sample = (options) =>
     episodesOf(

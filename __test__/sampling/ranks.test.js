@@ -12,8 +12,9 @@ import {
   scope,
   shardDecoder,
 } from '../../dist/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import { assertShardsMatch, gradientShards, sharedRun } from '../distributed/support.js';
-import { fixturePath, packed } from '../models/support.js';
+import { assertNear, fixturePath, packed } from '../models/support.js';
 import { sampled } from '../support/sweeps.js';
 import { episodesOf, REQUESTS } from './support.js';
 
@@ -96,19 +97,28 @@ export async function runLayouts(group) {
   return results;
 }
 
+/** A GPU rounds otherwise in other batches, but too little to change these tokens. */
+function assertAlike(t, found, expected) {
+  if (defaultDevice() === 'cpu') return t.deepEqual(found, expected);
+  const all = (name) => [found, expected].map((episodes) => episodes.flatMap((episode) => episode[name]));
+  t.deepEqual(...all('tokens'));
+  assertNear(t, ...all('logProbabilities'), 'log-probabilities');
+}
+
 const RUNS = { 2: sharedRun(2, import.meta.url, 'runLayouts'), 4: sharedRun(4, import.meta.url, 'runLayouts') };
 
 for (const [size, name, layout] of LAYOUTS) {
   test.serial(`${name} on ${size} ranks with ${JSON.stringify(layout)}`, async (t) => {
     const [alone, ranks] = [await runLayout(world(), name, {}), (await RUNS[size]()).map((all) => all[name])];
-    t.deepEqual(
+    assertAlike(
+      t,
       ranks.flatMap(({ episodes }) => episodes),
       alone.episodes,
     );
     t.deepEqual(Object.assign({}, ...ranks.map(({ answers }) => answers)), alone.answers);
     for (const [rank, own] of ranks.entries()) {
       t.is(own.failure, `${rank === 0 ? '' : 'rank 0 failed: '}from a reward`);
-      t.deepEqual(own.resharded, own.episodes.slice(0, 2));
+      assertAlike(t, own.resharded, own.episodes.slice(0, 2));
       if (rank > 0) t.deepEqual(own.afterLeaving, own.answers);
       t.true(own.gathersWhenKept <= own.units, `${own.gathersWhenKept} gathers`);
       t.is(own.leaked, 0);

@@ -1,4 +1,5 @@
-// Choosing each row's next token, with a block for each row. Cuts and the draw are found by halving, so nothing is sorted.
+// Choosing each row's next token, with a block for each row. Cuts and the draw are found by halving, so nothing is
+// sorted.
 #include "logit_row.cuh"
 
 struct Draw {

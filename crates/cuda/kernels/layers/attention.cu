@@ -69,7 +69,8 @@ KERNEL(32) attention_forward(Attention a, Array out, float* log_sums) {
     const float power = expf(score - raised);
     greatest = raised, total = fmaf(total, keep, power);
     const float weight = a.streams ? power * a.kept(tile, query, head, key) : power;
-    mixed.add(keep, weight, a.v, least(32, end - first), [&](int i) { return a.stored_row(tile, first + i, key_head); });
+    mixed.add(keep, weight, a.v, least(32, end - first),
+              [&](int i) { return a.stored_row(tile, first + i, key_head); });
   }
   total = warp_fold(total, Sum());
   mixed.write(out, row, start < end ? 1 / total : 0);
