@@ -38,6 +38,9 @@ function codeVersion(): unknown {
   return [own, [ADDON_PATH, ...LIBRARIES.map(pathOf)].map(stampOf), process.versions.unicode, endianness()];
 }
 
+/** Taken once: a package manager that links the same files elsewhere changes their stamps under a running process. */
+let runningCode: unknown;
+
 function dataVersion(files: readonly string[]): unknown {
   const each = <T>(describe: (file: string) => T): T[] =>
     files.map((file) => {
@@ -57,5 +60,6 @@ export function cacheKey(files: readonly string[], { tokenizerSource, options }:
   // A tokenizer whose own files name no special tokens takes them from the config.
   const names = [...TOKENIZER_FILES, 'config.json', 'generation_config.json'];
   const tokenizer = withIoErrors(`read ${folder}`, () => names.map((name) => contentsOf(join(folder, name))));
-  return hashOf(JSON.stringify([codeVersion(), tokenizer, changes, options, files, dataVersion(files)])).slice(0, 32);
+  runningCode ??= codeVersion();
+  return hashOf(JSON.stringify([runningCode, tokenizer, changes, options, files, dataVersion(files)])).slice(0, 32);
 }
