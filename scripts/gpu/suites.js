@@ -26,6 +26,8 @@ export const GPU_SUITES = {
   ]),
   'weights and gradients kept whole': suite(['trainer/keep-whole'], {}, ['--match=each mode*', '--match=skipped*']),
   'every family with every feature': suite(['models/features']),
+  'every objective': sample(['objectives/built-ins'], { SHARDLINE_TEST_SWEEPS: '0' }),
+  sampling: suite(['sampling/{families,ranks}', 'cuda/sampling']),
   "tokens' rows": sample(['models/token-{adapters,rows}'], { SHARDLINE_TEST_SWEEPS: '0' }),
   'the same bits on any ranks': suite(['{distributed,trainer}/reproducible']),
 };
@@ -53,6 +55,6 @@ export const QUICK_SUITES = [
       (title) => `--match=${title}`,
     ),
   ),
-  sample(['cuda/{device,experts,nccl,records,traffic,trials,versions}', 'optim/optimizer', 'models/families']),
+  sample(['cuda/{device,experts,nccl,records,sampling,traffic,trials,versions}', 'optim/optimizer', 'models/families']),
   sample(['cuda/training'], {}, ['--match=on 2 ranks*', '--match=by default*']),
 ];
