@@ -16,6 +16,7 @@ import { Input } from './input.js';
 import { continuedLayout, type Layout, type Past, wholeLayout } from './pass/documents.js';
 import { checkExperts, expertsByLayer, type Router, routersOf } from './pass/given-experts.js';
 import { checkGroups, routingOfTokens, type SharingLayout, sharingLayout } from './pass/shared-starts.js';
+import { tileCount, tilesFor } from './pass/tiling.js';
 
 /** Documents laid end to end. */
 export interface DecoderInput {
@@ -33,12 +34,23 @@ export interface DecoderInput {
   readonly past?: readonly Past[];
   /** @internal For generation with more than one document. */
   readonly cache?: KeyCache;
+  /** @internal For spread experts: the most tiles that any of their ranks wants. */
+  readonly agreedTiles?: number;
 }
 
 /** What `pack` or `rowsOf` gives serves as input too. */
 const BATCH_FIELDS = ['labels', 'exampleIds', 'targets', 'targetCounts'] as const;
 type InputOrBatch = DecoderInput & Partial<Record<(typeof BATCH_FIELDS)[number], unknown>>;
-const INPUT_FIELDS = ['tokens', 'boundaries', 'random', 'groups', 'experts', 'past', 'cache', ...BATCH_FIELDS] as const;
+const INTERNAL_FIELDS = ['past', 'cache', 'agreedTiles'] as const;
+const INPUT_FIELDS = [
+  'tokens',
+  'boundaries',
+  'random',
+  'groups',
+  'experts',
+  ...INTERNAL_FIELDS,
+  ...BATCH_FIELDS,
+] as const;
 
 /** What a function that runs in place of a layer is given. */
 export interface LayerInput {
@@ -119,8 +131,11 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
     const layout =
       sharing ?? (past ? continuedLayout(tokens, boundaries, past, cache) : wholeLayout(tokens, boundaries));
     const documents = this.#documentsOf(layout, input);
-    const given = experts && expertsByLayer(experts, this.#routers, sharing?.places, documents.positions.device);
-    const { hidden, routings } = this.#runLayers(layout.tokens, documents, given, aroundLayer);
+    const { device } = documents.positions;
+    const given = experts && expertsByLayer(experts, this.#routers, sharing?.places, device);
+    const ownTiles = past ? 0 : tileCount(boundaries, layout.tokens.length, device);
+    const tiles = this.layers.map((layer) => tilesFor(layer, ownTiles, input.agreedTiles));
+    const { hidden, routings } = this.#runLayers(layout.tokens, documents, given, tiles, aroundLayer);
     const rows = sharing && documents.whole?.rows;
     if (rows)
       return { hidden: indexSelect(hidden, 0, rows), routings: routings.map((one) => routingOfTokens(one, rows)) };
@@ -131,6 +146,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
     ids: Int32Array,
     documents: Documents & { positions: Tensor },
     experts: ReadonlyMap<number, Tensor> | undefined,
+    tiles: readonly Documents['tiles'][],
     aroundLayer: ((call: LayerInput) => Tensor) | undefined,
   ): DecoderOutput {
     const { positions, keys } = documents;
@@ -146,7 +162,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
       const ownKeys = keys && experts ? { ...keys, experts: experts.get(index) } : keys;
       [hidden] = layer.withParameters(() => {
         const run = (x: Tensor): Tensor => {
-          const output = checked(layer.call(x, { ...documents, keys: ownKeys, shared }), index);
+          const output = checked(layer.call(x, { ...documents, keys: ownKeys, shared, tiles: tiles[index] }), index);
           if (output.routing) routings.push(output.routing);
           for (const [name, part] of Object.entries(output.shared ?? {})) shared = { ...shared, [name]: viewOf(part) };
           return output.hidden;

@@ -11,6 +11,9 @@ import type { Version } from './version.js';
  * A recomputed region records its nodes as usual, but drops what they save. When the backward pass first needs one of
  * them, the region runs again and hands each node its tensors. So the graph still tells what a loss reaches, and
  * collectives stay where they were: the second run reuses their results and records nothing.
+ *
+ * An inner region keeps not even its inputs. The outer one's second run hands it those, and only passes through it. It
+ * gives its own nodes their tensors in a run of its own, when the backward pass has come to them.
  */
 
 /** Marks a tensor of the second run as needing a gradient, so that ops save what they saved the first time. */
@@ -35,30 +38,55 @@ export const activeRegion = (): Region | undefined => active;
 
 class Region implements Recomputation {
   replaying = false;
-  readonly versions = new Set<Version>();
+  readonly versions: Set<Version>;
+  readonly #outer: Region | undefined;
+  /** Those that wait for their inputs. */
+  readonly #inner: Region[] = [];
   readonly #nodes: Node[] = [];
   readonly #reused: unknown[] = [];
   readonly #held: Tensor[] = [];
-  #again: () => unknown = () => {};
+  #nextReused = 0;
+  #again: (() => unknown) | undefined;
+  #refills = false;
   #references = 0;
+
+  constructor(outer?: Region) {
+    this.#outer = outer;
+    this.versions = outer?.versions ?? new Set();
+    if (outer) outer.#inner.push(this);
+  }
 
   run<A extends unknown[], R>(body: (...args: A) => R, args: A): R {
     const release = this.retain();
     try {
-      const held = this.#hold(args);
-      this.#again = () => body(...held);
+      if (!this.#outer) this.#prepare(body, args);
       return this.#enter(() => body(...args));
     } finally {
       release();
     }
   }
 
+  /** In the second run, comes to the inner regions of `recomputeApart` again. */
+  passThrough<A extends unknown[], R>(body: (...args: A) => R, parts: readonly A[], standIn?: (args: A) => R): R[] {
+    const regions = this.#inner.splice(0, parts.length);
+    if (regions.length < parts.length) throw this.#diverged('had more parts');
+    const isLast = this.#nodes.length === 0 && this.#inner.length === 0;
+    return regions.map((region, at) => {
+      const args = parts[at] as A;
+      using _ = { [Symbol.dispose]: region.retain() };
+      region.#prepare(body, args);
+      return isLast && standIn ? standIn(args) : scope(() => region.#runAgain(() => body(...args)));
+    });
+  }
+
   /** Keeps the region's inputs until the returned function is called. */
   retain(): () => void {
+    const releaseOuter = this.#outer?.retain();
     this.#references += 1;
     return () => {
       this.#references -= 1;
-      if (this.#references === 0) this.#dropHeld();
+      if (this.#references === 0) this.#release();
+      releaseOuter?.();
     };
   }
 
@@ -75,9 +103,10 @@ class Region implements Recomputation {
   }
 
   replay(): void {
-    this.replaying = true;
+    if (!this.#again) this.#outer?.replay();
+    this.#refills = true;
     try {
-      scope(() => void this.#enter(() => withRecording(true, this.#again)));
+      scope(() => void this.#runAgain(this.#again as () => unknown));
     } finally {
       this.#dropHeld();
     }
@@ -85,7 +114,7 @@ class Region implements Recomputation {
   }
 
   refill(name: string, saved: SavedTensors): void {
-    if (!holdsTensors(saved)) return;
+    if (!this.#refills || !holdsTensors(saved)) return;
     const node = this.#nodes.shift();
     if (node?.name !== name) throw this.#diverged(`ran ${name} in place of ${node?.name ?? 'nothing'}`);
     node.recomputation = undefined;
@@ -94,12 +123,22 @@ class Region implements Recomputation {
 
   reuse<T>(compute: () => T): T {
     if (this.replaying) {
-      if (this.#reused.length === 0) throw this.#diverged('ran one collective more');
-      return mapTensors(this.#reused.shift() as T, replayable);
+      if (this.#nextReused === this.#reused.length) throw this.#diverged('ran one collective more');
+      return mapTensors(this.#reused[this.#nextReused++] as T, replayable);
     }
     const result = this.#enter(compute, true);
     this.#reused.push(this.#hold(result));
     return result;
+  }
+
+  #prepare<A extends unknown[]>(body: (...args: A) => unknown, args: A): void {
+    const held = this.#hold(args);
+    this.#again = () => body(...held);
+  }
+
+  #runAgain<T>(body: () => T): T {
+    [this.replaying, this.#nextReused] = [true, 0];
+    return this.#enter(() => withRecording(true, body));
   }
 
   #enter<T>(body: () => T, suspended = false): T {
@@ -121,6 +160,14 @@ class Region implements Recomputation {
     });
   }
 
+  /** What an inner region reuses must last until the outer one has passed through it. */
+  #release(): void {
+    const waiting = this.#outer ? this.#outer.#inner : [];
+    if (waiting.includes(this)) return;
+    this.#dropHeld();
+    for (const region of this.#inner.splice(0)) region.#dropHeld();
+  }
+
   #dropHeld(): void {
     for (const tensor of this.#held.splice(0)) tensor.dispose();
   }
@@ -136,6 +183,20 @@ class Region implements Recomputation {
  */
 export function recompute<A extends unknown[], R>(body: (...args: A) => R, ...args: A): R {
   return scope(() => (isRecording() && !active ? new Region().run(body, args) : body(...args)));
+}
+
+/**
+ * `recompute` for each of `parts`. They are recomputed one at a time even inside a recomputed function. If nothing after
+ * them in that function needs its second run, `standIn` gives results of the right shapes in place of `body`.
+ */
+export function recomputeApart<A extends unknown[], R>(
+  body: (...args: A) => R,
+  parts: readonly A[],
+  standIn?: (args: A) => NoInfer<R>,
+): R[] {
+  const outer = active;
+  if (outer?.replaying && isRecording()) return outer.passThrough(body, parts, standIn);
+  return parts.map((args) => scope(() => (isRecording() ? new Region(outer).run(body, args) : body(...args))));
 }
 
 /** Runs `compute` once: if the code around it is recomputed, its first result is used again. */

@@ -1,3 +1,4 @@
+import { exchangeJson } from '../../distributed/job/exchange-json.js';
 import { abandonOnError, inStage } from '../../distributed/job/failure.js';
 import type { CompletedLoss } from '../../distributed/loss/completed-loss.js';
 import { HybridContext, type LossContext } from '../../distributed/loss/loss-context.js';
@@ -11,6 +12,7 @@ import { scope, type Tensor, tensor } from '../../tensor/index.js';
 import { balancingLoss } from '../../tensor/ops/experts.js';
 import * as ops from '../../tensor/ops/general.js';
 import type { Decoder, DecoderOutput, LayerInput } from '../decoder.js';
+import { tileCount } from '../pass/tiling.js';
 import { type Batch, type Rows, rowsOf, type TargetOptions } from './batch.js';
 
 /** What an objective works with. Rows are the batch's tokens in order, without padding. */
@@ -97,6 +99,7 @@ function heedingCap<T>(input: HeadInput, use: (input: HeadInput) => T): T {
 export class ShardedDecoder extends ShardedModel<Decoder> {
   readonly #seed: number;
   readonly #dropouts: readonly Dropout[];
+  readonly #spreadsExperts: boolean;
 
   /** @internal */
   constructor(decoder: Decoder, mesh: MeshGroups, { recompute, ...options }: ShardDecoderOptions = {}) {
@@ -107,6 +110,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
       .modules()
       .filter((module) => module instanceof Dropout)
       .filter(({ probability }) => probability > 0);
+    this.#spreadsExperts = decoder.expertLayers.some(({ isSpread }) => isSpread);
   }
 
   /** Runs a batch up to the head, and returns what `use` makes of it. The context stays open. */
@@ -145,15 +149,19 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
 
   /** @internal `use` runs with the head's parameters at hand. */
   runToHead<T>(context: LossContext, batch: Batch, options: ForwardOptions, use: (before: BeforeHead) => T): T {
+    const { layer, ignoreIndex, shift } = options;
+    const rows = abandonOnError(context.coordinator, () =>
+      inStage('model', () => rowsOf(batch, { ignoreIndex, shift })),
+    );
+    const agreedTiles = abandonOnError(context.coordinator, () => this.#agreeOnTiles(rows));
     return this.forward(context, (decoder) => {
-      const { layer, ignoreIndex, shift } = options;
-      const rows = rowsOf(batch, { ignoreIndex, shift });
       const expert = context instanceof HybridContext ? context.expert : undefined;
       const { groups, experts } = 'boundaries' in batch ? batch : {};
       const input = {
         ...rows,
         groups,
         experts,
+        agreedTiles,
         random: { seed: this.#seed, exampleIds: this.#exampleIds(batch, rows) },
       };
       const { hidden, routings, keys } = decoder.call(input, layer && ((call) => layer({ ...call, context, expert })));
@@ -171,6 +179,13 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
     const atHead = (normed: Tensor, head: Tensor): T =>
       inStage('objective', () => heedingCap({ ...input, hidden: normed, head, softcap }, use));
     return this.model.head.project(hidden, atHead, keys);
+  }
+
+  #agreeOnTiles({ boundaries, tokens }: Rows): number {
+    const { data, shards = data, reproducible } = this.mesh;
+    if (!this.#spreadsExperts || reproducible) return 0;
+    const own = tileCount(boundaries, tokens.length, this.model.head.weight.shard.device);
+    return Math.max(...exchangeJson(shards, 'the tiles of a pass', own));
   }
 
   #causalLoss({ hidden, keys, routings, input }: BeforeHead, options: LossOptions) {

@@ -5,8 +5,11 @@ import { addBeforeNorm } from '../../tensor/ops/layers/norm.js';
 import type { Documents, Mixer } from '../mixers/mixer.js';
 import { Module } from '../module.js';
 import { Dropout, type RowKeys } from './dropout.js';
-import type { Routing } from './experts.js';
+import { MixtureOfExperts, type Routing } from './experts.js';
+import { FeedForward } from './feed-forward.js';
+import { JoinedFeedForward } from './joined-feed-forward.js';
 import type { Norm } from './norm.js';
+import { inTiles } from './tiles.js';
 
 /** What a block gives. */
 export interface BlockOutput {
@@ -46,6 +49,9 @@ export interface PreNormParts {
 /** A factor of 1 costs no pass. */
 export const times = (x: Tensor, factor = 1): Tensor => (factor === 1 ? x : mul(x, factor));
 
+/** Any other feed-forward part might look at all its rows, or call a collective. */
+const BY_ROWS = [FeedForward, JoinedFeedForward, MixtureOfExperts];
+
 /** The usual block: `h = x + attention(norm(x))`, and then `h + feedForward(norm(h))`. */
 export class PreNormBlock extends Block {
   /** @internal */
@@ -83,6 +89,11 @@ export class PreNormBlock extends Block {
   protected forward(hidden: Tensor, documents: Documents): BlockOutput {
     const { keys } = documents;
     const mixed = this.attentionDropout.call(this.attention.call(this.attentionNorm.call(hidden), documents), keys);
+    if (!BY_ROWS.some((kind) => this.feedForward instanceof kind)) return this.#feed(hidden, mixed, keys);
+    return inTiles(hidden, mixed, documents, (...tile) => this.#feed(...tile));
+  }
+
+  #feed(hidden: Tensor, mixed: Tensor, keys: RowKeys | undefined): BlockOutput {
     const [normed, residual] = this.feedForwardNorm.addAndCall(times(mixed, this.branchScale), hidden);
     const result = this.feedForward.call(normed, keys);
     const { output, routing } = result instanceof Tensor ? { output: result, routing: undefined } : result;

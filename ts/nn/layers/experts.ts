@@ -69,6 +69,11 @@ export class Experts extends Module<[ExpertRows]> {
     this.down = new GroupedLinear(count, width, size, layers);
   }
 
+  /** @internal Whether other ranks have some of them. */
+  get isSpread(): boolean {
+    return this.dispatcher !== LOCAL;
+  }
+
   /** @internal Whether an adapter's dropout needs the rows' keys. */
   get dropsInputs(): boolean {
     return [this.gateUp, this.down].some(({ lora }) => lora?.dropout.training && lora.dropout.probability > 0);

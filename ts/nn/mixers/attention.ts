@@ -39,6 +39,7 @@ const FIELDS = [
   'shared',
   'tables',
   'whole',
+  'tiles',
   ...ROW_FIELDS,
 ] as const;
 

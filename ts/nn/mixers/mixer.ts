@@ -32,6 +32,8 @@ export interface Documents {
   readonly tables?: readonly { readonly rotary: Rotary; readonly angles: Tensor }[];
   /** @internal */
   readonly whole?: WholeDocuments;
+  /** @internal For a long example: how many tiles this block's feed-forward part runs in, and whether it has a router. */
+  readonly tiles?: { readonly count: number; readonly routes: boolean };
 }
 
 /** @internal The documents of which a pass has the last rows. */

@@ -1,9 +1,11 @@
 // Gemma 2: norms before and after each branch, a scaled embedding, a window in every other layer, and caps on scores and
 // logits. Gemma 3 has norms on queries and keys in place of the caps, and five local layers to a global one.
+
 import { z } from 'zod';
 import { Block, type BlockOutput } from '../../../nn/layers/block.js';
 import type { FeedForward } from '../../../nn/layers/feed-forward.js';
 import { type Norm, ZeroCenteredNorm } from '../../../nn/layers/norm.js';
+import { inTiles } from '../../../nn/layers/tiles.js';
 import { Attention, type AttentionOptions } from '../../../nn/mixers/attention.js';
 import type { Documents } from '../../../nn/mixers/mixer.js';
 import type { Tensor } from '../../../tensor/index.js';
@@ -79,10 +81,11 @@ class GemmaBlock extends Block {
   }
 
   protected forward(hidden: Tensor, documents: Documents): BlockOutput {
-    const mixed = this.afterAttention.call(this.attention.call(this.attentionNorm.call(hidden), documents));
-    const [normed, residual] = this.feedForwardNorm.addAndCall(mixed, hidden);
-    const fed = this.afterFeedForward.call(this.feedForward.call(normed, documents.keys));
-    return { hidden: addBeforeNorm(residual, fed) };
+    const attended = this.attention.call(this.attentionNorm.call(hidden), documents);
+    return inTiles(hidden, attended, documents, (x, mixed, keys) => {
+      const [normed, residual] = this.feedForwardNorm.addAndCall(this.afterAttention.call(mixed), x);
+      return { hidden: addBeforeNorm(residual, this.afterFeedForward.call(this.feedForward.call(normed, keys))) };
+    });
   }
 }
 

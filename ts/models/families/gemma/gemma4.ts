@@ -13,6 +13,7 @@ import { callLinears } from '../../../nn/layers/joined.js';
 import { Linear } from '../../../nn/layers/linear.js';
 import type { Norm } from '../../../nn/layers/norm.js';
 import { SpreadEmbedding } from '../../../nn/layers/spread-embedding.js';
+import { inTiles } from '../../../nn/layers/tiles.js';
 import { AttentionMixer, inHeads, type ScoreOptions } from '../../../nn/mixers/attention-mixer.js';
 import type { Documents } from '../../../nn/mixers/mixer.js';
 import type { Rotary } from '../../../nn/mixers/rotary.js';
@@ -243,13 +244,17 @@ class Gemma4Block extends Block {
 
   protected forward(x: Tensor, documents: Documents): BlockOutput {
     const [mixed, shared] = this.attention.call(this.attentionNorm.call(x), documents);
-    const [normed, attended] = this.feedForwardNorm.addAndCall(this.afterAttention.call(mixed), x);
-    const dense = this.feedForward.call(normed, documents.keys);
-    const routed = this.mixture?.call(attended, documents.keys);
-    const both = routed && this.afterDense ? add(this.afterDense.call(dense), routed.output) : dense;
-    const fed = add(attended, this.afterFeedForward.call(both));
+    const { hidden: fed, routing } = inTiles(x, mixed, documents, (...tile) => this.#feed(...tile));
     const hidden = this.embeddingBranch ? add(fed, this.embeddingBranch.call(fed, documents)) : fed;
-    return { hidden: mul(hidden, this.scale.value), routing: routed?.routing, shared };
+    return { hidden: mul(hidden, this.scale.value), routing, shared };
+  }
+
+  #feed(x: Tensor, mixed: Tensor, keys: RowKeys | undefined): BlockOutput {
+    const [normed, attended] = this.feedForwardNorm.addAndCall(this.afterAttention.call(mixed), x);
+    const dense = this.feedForward.call(normed, keys);
+    const routed = this.mixture?.call(attended, keys);
+    const both = routed && this.afterDense ? add(this.afterDense.call(dense), routed.output) : dense;
+    return { hidden: add(attended, this.afterFeedForward.call(both)), routing: routed?.routing };
   }
 }
 

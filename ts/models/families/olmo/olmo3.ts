@@ -1,9 +1,11 @@
 // OLMo 3 has OLMoE's attention, and norms after each branch in place of those before. Three layers of four have a
 // window, and only the others' rotary table is stretched for long texts.
+
 import { z } from 'zod';
 import { Block, type BlockOutput } from '../../../nn/layers/block.js';
 import type { FeedForward } from '../../../nn/layers/feed-forward.js';
 import type { Norm } from '../../../nn/layers/norm.js';
+import { inTiles } from '../../../nn/layers/tiles.js';
 import type { Attention } from '../../../nn/mixers/attention.js';
 import type { Documents } from '../../../nn/mixers/mixer.js';
 import type { Tensor } from '../../../tensor/index.js';
@@ -46,8 +48,10 @@ class OlmoBlock extends Block {
   }
 
   protected forward(x: Tensor, documents: Documents): BlockOutput {
-    const hidden = add(x, this.afterAttention.call(this.attention.call(x, documents)));
-    return { hidden: add(hidden, this.afterFeedForward.call(this.feedForward.call(hidden, documents.keys))) };
+    return inTiles(x, this.attention.call(x, documents), documents, (input, mixed, keys) => {
+      const hidden = add(input, this.afterAttention.call(mixed));
+      return { hidden: add(hidden, this.afterFeedForward.call(this.feedForward.call(hidden, keys))) };
+    });
   }
 }
 
