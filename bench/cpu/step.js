@@ -9,6 +9,7 @@ import { WORKLOADS } from './workloads.js';
 
 const RATE = 1e-4;
 const LOSS_TOLERANCE = { f32: 1e-3, bf16: 0.05 };
+const LENGTH_TOLERANCE = 0.15;
 
 export const layoutOf = (ranks, { cores }) => ({ ranks, threads: Math.max(1, Math.floor(cores / ranks)) });
 
@@ -30,6 +31,12 @@ function checkSameWork(own, peer, precision) {
   const apart = Math.max(...own.steps.map(({ loss }, step) => Math.abs(loss - peer.steps[step].loss)));
   if (!(apart < LOSS_TOLERANCE[precision]))
     throw new Error(`${peer.name} PyTorch's losses are ${apart} away, so it did other work`);
+}
+
+/** Each side draws samples of its own, so their losses differ. */
+function checkSameLengths(own, peer) {
+  const apart = Math.max(...own.steps.map(({ length }, step) => Math.abs(length / peer.steps[step].length - 1)));
+  if (!(apart < LENGTH_TOLERANCE)) throw new Error(`${peer.name} PyTorch's samples differ in length by ${apart}`);
 }
 
 /** The first step pays for memory and compiling, and its time is left out. */
@@ -58,7 +65,7 @@ async function compare(setting, workload, modes, { layout, expertParallel, out }
   const limits = await alternate([own, ...peers], setting.steps, setting.precision).finally(() =>
     Promise.all([own, ...peers].map((one) => one.end())),
   );
-  for (const peer of peers) checkSameWork(own, peer, setting.precision);
+  for (const peer of peers) (workload.drawsSamples ? checkSameLengths : checkSameWork)(own, peer, setting.precision);
   return [Object.assign(own, { limits }), ...peers.map((peer) => Object.assign(peer, { limits, rival: own }))];
 }
 

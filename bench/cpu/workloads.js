@@ -125,6 +125,23 @@ async function dpo(setting) {
 }
 
 /**
+ * All weights are trained, on 8 answers to each of 2 questions. Nearly all answers reach the limit, so the two sides'
+ * own samples are as long. The reward is an answer's length in characters, so none goes without an advantage.
+ */
+async function grpo(setting) {
+  const [batchSize, samples, maxNewTokens] = [2, 8, setting.quick ? 8 : 48];
+  const [data, reward] = ['prompts.jsonl', 'reward.mjs'].map((name) => join(setting.scratch, name));
+  const rows = (await gsm8kRows(setting)).split('\n', setting.steps * batchSize).map((line) => JSON.parse(line));
+  const lineOf = ({ question }) => JSON.stringify({ prompt: [{ role: 'user', content: question }] });
+  writeFileSync(data, rows.map(lineOf).join('\n'));
+  writeFileSync(reward, 'export const characters = ({ completion }) => completion.length + Math.random();\n');
+  const { folder: model } = await loadDecoder(CHAT_MODEL);
+  const run = { objective: 'grpo', model, data, reward, lr: 1e-6, batchSize, microBatchSize: 1, samples, maxNewTokens };
+  const modes = { 'by the group': {}, 'continuous batching': { continuous: true } };
+  return { run, modes, peer: 'peers/grpo.py', tokensOf: () => batchSize * samples * maxNewTokens, drawsSamples: true };
+}
+
+/**
  * Targets are the least ratio of speeds to PyTorch's and the greatest of memory, in f32 and for each bf16 kernel. With
  * AMX the matmuls nearly vanish on both sides, and with them much of the room for a lead. A large one meets the peer's
  * modes one at a time, to fit in 24 GiB.
@@ -138,5 +155,6 @@ export const WORKLOADS = {
   'qwen3.5': { prepare: shaped(QWEN_CONFIG), ranks: 1, isLarge: true, targets: { f32: [2.5, 0.7] } },
   gemma3: { prepare: shaped(GEMMA_CONFIG), ranks: 1, targets: { f32: [1.5, 0.7] } },
   dpo: { prepare: dpo, ranks: 1, targets: { f32: [2, 0.5] } },
+  grpo: { prepare: grpo, ranks: 1, targets: { f32: [3] } },
   lora: { prepare: lora, ranks: 1, targets: { f32: [1.6, 0.6], avx512: [2, 0.6], amx: [1.3, 0.6] } },
 };

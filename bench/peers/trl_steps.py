@@ -27,7 +27,8 @@ class Turns(TrainerCallback):
 
     def on_log(self, *_, logs, **__):
         seconds = time.perf_counter() - self.began + self.shared_seconds
-        print("step", json.dumps({"loss": float(logs["loss"]), "seconds": seconds}), flush=True)
+        step = {"loss": float(logs["loss"]), "seconds": seconds, "length": logs.get("completions/mean_length")}
+        print("step", json.dumps(step), flush=True)
 
 
 def load_model():
