@@ -149,7 +149,8 @@ function sequenceMeans(values: Tensor, { batch: { boundaries }, targetCounts, de
     sequenceOfRow.fill(sequence, boundaries[sequence], boundaries[sequence + 1]);
   const sequences = tensor(sequenceOfRow, { device });
   const sums = ops.indexAdd(ops.zeros([targetCounts.length], { device }), 0, sequences, values);
-  return ops.indexSelect(ops.div(sums, tensor(Float32Array.from(targetCounts), { device })), 0, sequences);
+  const counts = Float32Array.from(targetCounts, (count) => Math.max(1, count));
+  return ops.indexSelect(ops.div(sums, tensor(counts, { device })), 0, sequences);
 }
 
 function lossOf(microbatch: Microbatch, reference: Reference | undefined, settings: Settings): ObjectiveLoss {

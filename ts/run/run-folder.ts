@@ -10,6 +10,7 @@ import type { SignalWatch } from '../distributed/job/signal-watch.js';
 import type { KeepWhole } from '../distributed/sharding/keep-whole.js';
 import { messageOf, option, type ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
+import { isBuiltIn } from '../objectives/load.js';
 import { trainsOnSamples } from '../objectives/settings.js';
 import type { TrainSettings } from '../options/options.js';
 import { badOption } from '../options/parse-options.js';
@@ -41,8 +42,7 @@ const LOCK_CHECK_MILLISECONDS = 1000;
 const FINISHED_RUN = z.object({ finished: z.literal(true), steps: z.int(), position: z.int(), identity: IDENTITY });
 
 /** In any other run's folder, a file of that name is the user's. */
-const mayLogSamples = (settings: TrainSettings): boolean =>
-  trainsOnSamples(settings) || !['sft', 'dpo', 'reward', 'distill'].includes(settings.objective ?? 'sft');
+const mayLogSamples = (settings: TrainSettings): boolean => trainsOnSamples(settings) || !isBuiltIn(settings);
 
 /** Runs `body`, whose failure shows that `out` is no place for a run. */
 function blamingOut<T>(out: string, body: () => T): T {
