@@ -129,7 +129,9 @@ test.serial('both give the same bits on any ranks, with experts and replicas, ov
   const on = async (ranks, run) => (await runRanks(ranks, import.meta.url, 'train', run))[0];
   if (SWEEPS) await on(3, { to: first, steps: [1, 2] });
   else await train(undefined, { to: first, steps: [1, 2] });
-  t.like(await on(4, { from: first, to: second, steps: [3, 4, 5] }), { refusals: Array(3).fill('argument') });
+  t.like(await on(SWEEPS ? 4 : 2, { from: first, to: second, steps: [3, 4, 5] }), {
+    refusals: Array(3).fill('argument'),
+  });
   const { weights } = await train(undefined, { from: second, steps: [6, 7] });
   t.deepEqual(weights, (await train(undefined, { steps: [1, 2, 3, 4, 5, 6, 7] })).weights);
 });

@@ -8,7 +8,7 @@ import { makeOptimizer } from '../../dist/run/optimization.js';
 import { CASES, fixturePath } from '../models/support.js';
 import { runRanks } from '../support/ranks.js';
 import { SWEEPS } from '../support/sweeps.js';
-import { metricsOf, outcomeOf, tinyRun, writeModel, writeRows } from './support.js';
+import { evaluationsOf, outcomeOf, tinyRun, writeModel, writeRows } from './support.js';
 
 const test = ava.serial;
 const inSweeps = SWEEPS ? test : test.skip;
@@ -22,7 +22,7 @@ function takers(decoder, optimizer) {
   return [...new Set(own.map(({ path }) => path.replace(/^layers\.\d+\.\w+\.|\.weight$/g, '')))].sort();
 }
 
-test('embeddings, routers, kernels and small parameters take AdamW instead', async (t) => {
+inSweeps('embeddings, routers, kernels and small parameters take AdamW instead', async (t) => {
   const { options } = await tinyRun(t);
   const wide = await sl.loadDecoder(await writeModel(options.model, 1, WIDE));
   t.deepEqual(takers(wide, 'adamw8bit'), ['down', 'experts.down', 'experts.gateUp', 'gate', 'head', 'up']);
@@ -64,8 +64,9 @@ inSweeps('Muon trains every family', async (t) => {
   const data = at('one.jsonl');
   writeRows(data, [{ input_ids: [1, 5, 2, 7, 3, 9] }]);
   for (const name of CASES.filter((one) => !one.includes('-'))) {
-    await train({ ...options, data, model: fixturePath(name), out: at(name), batchSize: 1, lr: 1e-4 });
-    const losses = metricsOf(at(name)).map(({ loss }) => loss);
-    t.true(losses[2] < losses[0], `${name}: ${losses}`);
+    await train({ ...options, data, evalData: data, model: fixturePath(name), out: at(name), batchSize: 1, lr: 1e-4 });
+    // Some have dropout, which an evaluation leaves out.
+    const losses = evaluationsOf(at(name)).map(({ loss }) => loss);
+    t.true(losses.at(-1) < losses[0], `${name}: ${losses}`);
   }
 });
