@@ -4,7 +4,7 @@ import { dirname, join, relative, sep } from 'node:path';
 import { fileURLToPath } from 'node:url';
 
 const ORDER =
-  'native support tensor nn distributed optim safetensors records hub text models data rollouts objectives options reporters run trainer server jobs cli'.split(
+  'native support tensor nn distributed optim safetensors records hub text models gguf data rollouts objectives options reporters run trainer server jobs cli'.split(
     ' ',
   );
 const project = process.argv[2] ?? fileURLToPath(new URL('..', import.meta.url));

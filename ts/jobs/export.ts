@@ -1,7 +1,9 @@
-// Turns a checkpoint into a Hugging Face model or a PEFT adapter.
+// Turns a checkpoint into a Hugging Face model or a PEFT adapter, and any of the three into a GGUF file.
 import { existsSync, readdirSync, realpathSync } from 'node:fs';
 import { join } from 'node:path';
 import { z } from 'zod';
+import type { NumberType } from '../gguf/number-types.js';
+import { describeGguf, saveGguf } from '../gguf/save.js';
 import { isQuantized } from '../models/adapters/adapter.js';
 import { mergeLazily } from '../models/adapters/lazy-merge.js';
 import { isAdapterFolder } from '../models/adapters/save.js';
@@ -25,8 +27,15 @@ import { checkExportedTemplate, savedTemplateOf, withTemplate } from '../run/cha
 import { CHECKPOINTS_FOLDER, CheckpointFolder, findCheckpoint } from '../run/checkpoint-folder.js';
 import { type CheckpointState, checkpointState } from '../run/checkpoint-state.js';
 import { adapterIdentity, modelDifference, modelIdentity } from '../run/resume/identity.js';
-import { computingType, type ResultSettings, resultName, saveResult } from '../run/trained-model.js';
-import { isFolder, withIoErrors } from '../support/files.js';
+import {
+  computingType,
+  defaultType,
+  type ResultSettings,
+  resultName,
+  saveResult,
+  textOptionsOf,
+} from '../run/trained-model.js';
+import { isFile, isFolder, withIoErrors } from '../support/files.js';
 import type { DType } from '../tensor/index.js';
 import { isFloat } from '../tensor/tensor.js';
 import { withBase } from './setup/adapter-as-model.js';
@@ -38,6 +47,9 @@ type ExportSettings = z.output<typeof EXPORT_SCHEMA>;
 
 /** The ids at which a run's model stops, of which a teacher may have added some. */
 const END_TOKENS = z.array(z.int()).catch([]);
+
+/** q8_0 is made from the unrounded values. */
+const floatTypeOf = ({ exportDtype }: ExportSettings) => (exportDtype === 'q8_0' ? 'f32' : exportDtype);
 
 function checkNew(out: string): void {
   const isEmpty = isFolder(out) && withIoErrors(`list ${out}`, () => readdirSync(out)).length === 0;
@@ -80,8 +92,9 @@ async function openBase(
 }
 
 /** The settings of the run that wrote a checkpoint, with the export's own flags in their place. */
-function settingsOf(state: CheckpointState, { out: _, merge, quantize, ...changes }: ExportSettings) {
-  const { templateSource: kept, tokenRows: __, endTokens: ___, ...options } = state.options;
+function settingsOf(state: CheckpointState, own: ExportSettings) {
+  const { out: _out, format: _format, merge, quantize, ...changes } = { ...own, exportDtype: floatTypeOf(own) };
+  const { templateSource: kept, tokenRows: _rows, endTokens: _ends, ...options } = state.options;
   const given = Object.entries(changes).filter(([, value]) => value !== undefined);
   const stored = parseOptions(TRAIN_SCHEMA, { ...options, ...Object.fromEntries(given) });
   const had = state.identity.flags.quantize ? 'nf4' : 'none';
@@ -98,10 +111,32 @@ function settingsOf(state: CheckpointState, { out: _, merge, quantize, ...change
 }
 
 /** The decoder has no values, so the weights stream from its files to the new ones. */
-function checkAndSave(decoder: PretrainedDecoder, settings: ResultSettings, out: string, report: Reporter): void {
-  const fault = probeLayerByLayer(decoder, computingType(settings));
-  if (fault) throw notSaved(resultName(settings), fault);
-  saveResult(decoder, settings, out, { report });
+function checkAndSave(
+  decoder: PretrainedDecoder,
+  settings: ResultSettings,
+  given: ExportSettings,
+  report: Reporter,
+): void {
+  const probe = (dtype: DType): void => {
+    const fault = probeLayerByLayer(decoder, dtype);
+    if (fault) throw notSaved(resultName(settings), fault);
+  };
+  if (given.format === 'safetensors') {
+    probe(computingType(settings));
+    saveResult(decoder, settings, given.out, { report });
+    return;
+  }
+  const files = describeGguf(decoder, textOptionsOf(decoder, settings), (message) =>
+    report({ type: 'warning', message }),
+  );
+  // llama.cpp keeps the hidden state in f32, whatever the weights' type.
+  probe('f32');
+  const usual = () => (usesAdapter(settings) ? 'f32' : defaultType(decoder, settings.precision, { report }));
+  saveGguf(files, given.out, (given.exportDtype ?? settings.exportDtype ?? usual()) as NumberType);
+  if (usesAdapter(settings)) {
+    const message = `the Modelfile expects the base beside it, as the model.gguf of an export of ${settings.model}`;
+    report({ type: 'note', message });
+  }
 }
 
 /** The values that NF4's codes stand for are f32, and a half type would round every one of them. */
@@ -115,7 +150,7 @@ function typeOfBase(decoder: PretrainedDecoder): DType {
 function saveMerged(
   decoder: PretrainedDecoder,
   settings: Omit<ResultSettings, 'precision'>,
-  out: string,
+  given: ExportSettings,
   report: Reporter,
 ): void {
   const { model, exportDtype } = settings;
@@ -128,7 +163,7 @@ function saveMerged(
     });
   }
   using _ = mergeLazily(decoder);
-  checkAndSave(decoder, { model, templateSource, precision, exportDtype }, out, report);
+  checkAndSave(decoder, { model, templateSource, precision, exportDtype }, given, report);
 }
 
 async function exportRecord(path: string, given: ExportSettings, report: Reporter): Promise<void> {
@@ -154,37 +189,60 @@ async function exportRecord(path: string, given: ExportSettings, report: Reporte
     }
     parameter.reset({ dtype: isFloat(parameter.dtype) ? 'f32' : parameter.dtype });
   }
-  (merge ? saveMerged : checkAndSave)(decoder, templated, out, report);
+  (merge ? saveMerged : checkAndSave)(decoder, templated, given, report);
   report({ type: 'note', message: `saved the ${merge ? 'model' : resultName(settings)} of ${path} to ${out}` });
 }
 
 /** Needs no checkpoint. */
-async function mergeFolder(adapter: string, given: ExportSettings, report: Reporter): Promise<void> {
-  const { out, merge, quantize, chatTemplate, exportDtype } = given;
-  if (!merge)
+async function exportAdapter(adapter: string, given: ExportSettings, report: Reporter): Promise<void> {
+  const { out, format, merge, quantize, chatTemplate } = given;
+  if (!merge && format === 'safetensors')
     throw badOption(`${adapter} is an exported adapter already; add ${option('merge')} to make a whole model of it`);
   const { model, revision } = withBase({ model: given.model ?? adapter, adapter, revision: undefined });
   using decoder = await loadBase(model, { revision }, report);
-  const settings = { model, adapter, quantize, chatTemplate, exportDtype };
+  const settings = { model, adapter, quantize, chatTemplate, exportDtype: floatTypeOf(given) };
   applyAdapterSettings(decoder, settings);
   const templated = await withTemplate(settings, decoder.folder, { report });
   if (chatTemplate !== undefined) checkExportedTemplate(templated, decoder);
-  saveMerged(decoder, templated, out, report);
-  report({ type: 'note', message: `saved the model with the adapter ${adapter} to ${out}` });
+  (merge ? saveMerged : checkAndSave)(decoder, { ...templated, precision: 'f32' }, given, report);
+  report({ type: 'note', message: `saved ${merge ? 'the model with ' : ''}the adapter ${adapter} to ${out}` });
 }
 
-/** Does what `shardline export` does. `checkpoint` may also be a run's folder, or an adapter's to merge. */
+/** A model's folder or Hub id, to GGUF. */
+async function convertModel(model: string, given: ExportSettings, report: Reporter): Promise<void> {
+  const { out, chatTemplate } = given;
+  const odd = (['merge', 'model', 'adapter', 'quantize'] as const).find((name) => given[name]);
+  if (odd)
+    throw badOption(
+      `${option(odd)} is for runs and adapters, and ${model} is a model; leave it out, or export an adapter's folder`,
+    );
+  using decoder = await loadDecoder(model, fetching(report));
+  const precision = typeOfBase(decoder);
+  const settings = { model, chatTemplate, precision, exportDtype: floatTypeOf(given) ?? precision };
+  const templated = await withTemplate(settings, decoder.folder, { report });
+  if (chatTemplate !== undefined) checkExportedTemplate(templated, decoder);
+  checkAndSave(decoder, templated, given, report);
+  report({ type: 'note', message: `saved the model ${model} to ${out}` });
+}
+
+/** Does what `shardline export` does. `checkpoint` may also be a run's folder, an adapter's to merge, or for GGUF any model or adapter. */
 export async function exportCheckpoint(
   checkpoint: string,
   options: ExportOptions,
   { onEvent: report = () => {} }: { onEvent?: Reporter } = {},
 ): Promise<void> {
   const given = parseOptions(EXPORT_SCHEMA, options);
+  const isGguf = given.format === 'gguf';
+  if (given.exportDtype === 'q8_0' && !isGguf)
+    throw badOption(`${option('exportDtype')} q8_0 is a type of GGUF files; give ${option('format')} gguf too`);
   checkNew(given.out);
   await importModules(given);
   const hasCheckpoints = new CheckpointFolder(join(checkpoint, CHECKPOINTS_FOLDER)).list().length > 0;
-  const adapter = hasCheckpoints ? undefined : [checkpoint, join(checkpoint, 'adapter')].find(isAdapterFolder);
-  await (adapter
-    ? mergeFolder(adapter, given, report)
-    : exportRecord(findCheckpoint(checkpoint), withBase(given), report));
+  const find = (inner: string, fits: (folder: string) => boolean) =>
+    hasCheckpoints ? undefined : [checkpoint, join(checkpoint, inner)].find(fits);
+  const adapter = find('adapter', isAdapterFolder);
+  const model = existsSync(checkpoint) ? find('model', (folder) => isFile(join(folder, 'config.json'))) : checkpoint;
+  if (adapter) await exportAdapter(adapter, given, report);
+  else if (isGguf && model) await convertModel(model, given, report);
+  else await exportRecord(findCheckpoint(checkpoint), withBase(given), report);
 }

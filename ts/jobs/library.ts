@@ -130,7 +130,7 @@ export async function generateRows(
   return await run((ownHooks) => jobs.generateRows(own, ownHooks), hooks, hooks);
 }
 
-/** Does what `shardline export` does. `checkpoint` may also be a run's folder, or an adapter's to merge. */
+/** Does what `shardline export` does. `checkpoint` may also be a run's folder, an adapter's to merge, or for GGUF any model or adapter. */
 export async function exportCheckpoint(
   checkpoint: string,
   options: ExportOptions,

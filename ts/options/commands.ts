@@ -7,7 +7,7 @@ import { type Declaration, declarationOf, otherOptions } from './declaration.js'
 import { BACKWARD_OPTIONS, LAYOUT_OPTIONS, OUTPUT_OPTIONS } from './layout-options.js';
 import { LORA_OPTIONS, MODEL_OPTIONS, NEW_MODEL_OPTIONS } from './model-options.js';
 import { OBJECTIVE_OPTIONS } from './objective-options.js';
-import { amount, fraction, listOf, paths, positive, text, toggle, wholeFrom } from './option-types.js';
+import { amount, fraction, listOf, oneOf, paths, positive, text, toggle, wholeFrom } from './option-types.js';
 import { ANSWER_OPTIONS, SAMPLING_OPTIONS } from './sampling-options.js';
 import { EVALUATION_OPTIONS, TRAINING_OPTIONS } from './training-options.js';
 
@@ -89,6 +89,14 @@ export const DATA_SCHEMA = z.strictObject({
 export const EXPORT_SCHEMA = z.strictObject({
   ...otherOptions({
     out: reworded(run.out, 'the new folder to write'),
+    format: {
+      type: oneOf('safetensors', 'gguf').default('safetensors'),
+      help: 'for transformers and PEFT, or for llama.cpp and Ollama',
+    },
+    exportDtype: {
+      ...reworded(run.exportDtype, "the weights' type; q8_0 is for GGUF", "the run's, or that of the model's files"),
+      type: oneOf('f32', 'bf16', 'f16', 'q8_0').optional(),
+    },
     merge: { type: toggle.default(false), help: 'write a whole model, with the adapter added into its weights' },
     model: optional(run.model, "the run's base model, if it has moved"),
     adapter: reworded(run.adapter, 'the adapter that the run started from, if it has moved'),
@@ -99,7 +107,6 @@ export const EXPORT_SCHEMA = z.strictObject({
       'as it was trained',
     ),
   }),
-  exportDtype: run.exportDtype,
   import: run.import,
 });
 

@@ -252,6 +252,10 @@ export interface TrainOptions extends EvalOptions {
 export interface ExportOptions {
   /** The new folder to write. */
   out: string;
+  /** For transformers and PEFT, or for llama.cpp and Ollama (default: 'safetensors'). */
+  format?: 'safetensors' | 'gguf';
+  /** The weights' type; q8_0 is for GGUF (default: the run's, or that of the model's files). */
+  exportDtype?: 'f32' | 'bf16' | 'f16' | 'q8_0';
   /** Write a whole model, with the adapter added into its weights. */
   merge?: boolean;
   /** The run's base model, if it has moved. */
@@ -262,8 +266,6 @@ export interface ExportOptions {
   chatTemplate?: string;
   /** Merge an adapter's folder into 4-bit values, or into the plain ones (default: as it was trained). */
   quantize?: 'nf4' | 'none';
-  /** The saved model's type (default: the precision, or a merge's base's; f32 where that would lose training). */
-  exportDtype?: 'f32' | 'bf16' | 'f16';
   /** Modules that every rank imports first, such as one that registers a family. */
   import?: string | readonly string[];
 }
@@ -392,7 +394,7 @@ export interface ServeOptions {
   precision?: 'f32' | 'bf16';
   /** Adapters to serve beside the model, each as DIR or NAME=DIR. */
   adapter?: string | readonly string[];
-  /** Store the blocks' frozen linear layers in 4 bits (default: as `adapter` was trained). */
+  /** Store the blocks' frozen linear layers in 4 bits (default: as the model is stored, or `adapter` was trained). */
   quantize?: 'nf4' | 'none';
   /** In place of the model's template: a Jinja file, chatml, or another model's id or folder. */
   chatTemplate?: string;

@@ -42,7 +42,7 @@ export const portableName = (model: string): string => (isFolder(model) ? resolv
 export const computingType = (settings: ResultSettings): DType =>
   (usesAdapter(settings) ? undefined : settings.exportDtype) ?? settings.precision;
 
-function textOptionsOf(decoder: PretrainedDecoder, settings: ResultSettings): SaveTextOptions {
+export function textOptionsOf(decoder: PretrainedDecoder, settings: ResultSettings): SaveTextOptions {
   const chatTemplateSource = savedTemplateOf(settings, decoder.folder);
   const tokenizer = usableTokenizer(decoder);
   return { chatTemplateSource, stopTokens: tokenizer ? endTokens(tokenizer, chatTemplateSource) : [] };
@@ -53,7 +53,7 @@ interface SaveContext {
   readonly report?: Reporter;
 }
 
-function defaultType(decoder: PretrainedDecoder, usual: DType, { group, report }: SaveContext): DType {
+export function defaultType(decoder: PretrainedDecoder, usual: DType, { group, report }: SaveContext): DType {
   const cause = lossByRounding(decoder, usual, group);
   if (cause)
     report?.({ type: 'note', message: `writing f32, since ${cause}; ${option('exportDtype')} overrides that` });
