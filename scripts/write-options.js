@@ -26,6 +26,7 @@ const INTERFACES = {
   GenerateTextOptions: [flagsOf('generate --prompt'), GENERATE_SCHEMA.shape, 'ModelOptions'],
   GenerateRowsOptions: [flagsOf('generate --data'), GENERATE_ROWS_SCHEMA.shape, 'ModelOptions'],
   ServeOptions: [flagsOf('serve'), SCHEMAS.serve.shape],
+  PushOptions: [flagsOf('push'), SCHEMAS.push.shape],
 };
 
 /** What a program may give for a zod type. A type that cannot be read off says so itself, and may need an import. */

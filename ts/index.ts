@@ -39,11 +39,13 @@ export {
   exportCheckpoint,
   generateRows,
   generateText,
+  pushToHub,
   type RunOptions,
   serve,
   Trainer,
 } from './jobs/library.js';
 export type { GenerateRowsResult } from './jobs/sampling/generate-rows.js';
+export type { PushResult } from './jobs/shipping/push.js';
 export type { ModelServer } from './jobs/shipping/serve.js';
 export { type AdapterOptions, addAdapter, mergeAdapter, quantizeBase } from './models/adapters/adapter.js';
 export { loadAdapter } from './models/adapters/load.js';
@@ -155,6 +157,7 @@ export type {
   GenerateRowsOptions,
   GenerateTextOptions,
   ModelOptions,
+  PushOptions,
   ServeOptions,
   TrainOptions,
 } from './options/published.js';

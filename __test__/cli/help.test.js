@@ -9,7 +9,19 @@ import { scratchFolder } from '../support/scratch.js';
 import { inSweeps, sampled } from '../support/sweeps.js';
 import { assertFails, cli, startCli, tinyRun } from '../trainer/support.js';
 
-const COMMANDS = ['train', 'eval', 'generate', 'data', 'plan', 'inspect', 'export', 'serve', 'launch', 'doctor'];
+const COMMANDS = [
+  'train',
+  'eval',
+  'generate',
+  'data',
+  'plan',
+  'inspect',
+  'export',
+  'serve',
+  'push',
+  'launch',
+  'doctor',
+];
 const ASKED = sampled(COMMANDS, 0, 4);
 const isUnasked = (command) => COMMANDS.includes(command) && !ASKED.includes(command);
 

@@ -29,7 +29,7 @@ const AXOLOTL = [
     /'datasets' .*; use --data, as \[{"path":"hf:\/\/datasets\/org\/rows"}\]$/,
   ],
   ['sequence_len: 512', /'sequence_len' .*; use --max-length$/],
-  ['push_to_hub: true', /'push_to_hub' .*; not supported$/],
+  ['push_to_hub: true', /'push_to_hub' .*; not supported.*shardline push/],
   ['hub_model_id: me/tuned', /'hub_model_id' .*; not supported$/],
   ['wandb_project:', /'wandb_project' .*; leave it out, since it is empty$/],
   ['load_in_8bit: true', /'load_in_8bit' .*; not supported/],

@@ -29,6 +29,7 @@ const COMMANDS: Record<string, readonly [summary: string, load: () => Promise<Co
     "answer OpenAI's clients with a model and its adapters",
     async () => (await import('./commands/serve.js')).serveCommand,
   ],
+  push: ['upload a model or an adapter to the Hub', async () => (await import('./commands/push.js')).pushCommand],
   launch: [
     'run a script of your own on several ranks',
     async () => (await import('./commands/launch.js')).launchCommand,

@@ -62,6 +62,7 @@ export class Progress implements Disposable {
     else if (event.type === 'evaluating' || event.type === 'generating')
       this.#partOf(event.type, event.done, event.examples, `${event.done}/${event.examples} examples`);
     else if (event.type === 'tokenizing') this.#partOf('tokenizing', event.bytes, event.totalBytes, megabytes(event));
+    else if (event.type === 'upload') this.#partOf('uploading', event.bytes, event.totalBytes, megabytes(event));
     else if (event.type === 'download')
       // The width of other characters is the terminal's secret.
       this.#partOf('downloading', event.bytes, event.totalBytes, megabytes(event), event.file.replace(/[^ -~]/gu, '?'));

@@ -37,7 +37,7 @@ export interface Patience {
 }
 
 /** How long a busy server asks to be left alone. */
-function askedWait({ headers }: Answer): Retry {
+export function askedWait({ headers }: Answer): Retry {
   const [, reset] = /;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)/.exec(headers.get('ratelimit') ?? '') ?? [];
   // The time to the reset is rounded down.
   if (reset) return { seconds: Number(reset) + 1 };

@@ -2,7 +2,7 @@
 import { readdirSync, readFileSync } from 'node:fs';
 import { BlockList, isIP } from 'node:net';
 import { delimiter, join } from 'node:path';
-import { createSecureContext, rootCertificates, type SecureContext } from 'node:tls';
+import { type ConnectionOptions, createSecureContext, rootCertificates, type SecureContext } from 'node:tls';
 import { Agent, type Dispatcher, Pool, ProxyAgent } from 'undici';
 import { messageOf } from '../native/index.js';
 import { isFile } from '../support/files.js';
@@ -89,10 +89,13 @@ export class Network {
   readonly dispatcher = new Agent({ factory: (origin) => this.#routeTo(new URL(origin)) });
   #authorities: SecureContext | undefined;
 
+  /** `tls` replaces the usual certificates. */
+  constructor(readonly tls?: ConnectionOptions) {}
+
   #routeTo(url: URL): Dispatcher {
     const proxy = proxyFor(url);
     if (url.protocol === 'https:' || proxy?.url.protocol === 'https:') this.#authorities ??= trustedAuthorities();
-    const tls = { secureContext: this.#authorities };
+    const tls = this.tls ?? { secureContext: this.#authorities };
     if (!proxy) return new Pool(url, { connect: tls });
     // Proxies commonly allow tunnels only for HTTPS.
     const plain = { uri: proxy.url.origin, token: proxy.authorization, proxyTunnel: false };
@@ -112,13 +115,13 @@ function rootCause(error: unknown): unknown {
 }
 
 /** Why a request to `url` brought no answer. `failed` begins the message. */
-export function explain(error: unknown, url: URL, failed: string): Unavailable {
+export function explain(error: unknown, url: URL, failed: string, preposition = 'from'): Unavailable {
   const cause = rootCause(error);
   if (cause instanceof Unavailable) return cause;
   // OpenSSL's own message is mostly a place in its source.
   const { code = '', reason } = Object(cause) as { code?: string; reason?: string };
   const message = reason && /^ERR_SSL/.test(code) ? `TLS failed (${reason})` : messageOf(cause).trim();
-  const start = `${failed} from ${routeName(url)}`;
+  const start = `${failed} ${preposition} ${routeName(url)}`;
   if (/CERT_(HAS_EXPIRED|NOT_YET_VALID|ALTNAME_INVALID)/.test(code)) {
     const fix = "Check the address and this machine's clock, or have the certificate replaced";
     return new Unavailable('unreachable', `${start}: its certificate is not valid (${message})`, fix);

@@ -13,6 +13,7 @@ import type {
   ExportOptions,
   GenerateRowsOptions,
   GenerateTextOptions,
+  PushOptions,
   ServeOptions,
   TrainOptions,
 } from '../options/published.js';
@@ -24,6 +25,7 @@ import * as exporting from './export.js';
 import * as jobs from './jobs.js';
 import * as sampling from './sampling/generate.js';
 import type { GenerateRowsResult } from './sampling/generate-rows.js';
+import type { PushResult } from './shipping/push.js';
 import type { ModelServer } from './shipping/serve.js';
 
 function rethrow(error: unknown): never {
@@ -169,4 +171,14 @@ export async function serve(
   const onEvent = reporterFor("serve's second argument", listeners);
   const serving = await import('./shipping/serve.js');
   return await serving.serve(withoutThoseOf(TRAIN_SCHEMA, SERVE_SCHEMA, options), { onEvent, apiKey }).catch(rethrow);
+}
+
+/** Does what `shardline push` does. `folder` is a model's, an adapter's or a GGUF export's, or a finished run's. */
+export async function pushToHub(
+  folder: string,
+  options: PushOptions,
+  hooks: Pick<TrainerCallbacks, 'onWarning' | 'onEvent'> = {},
+): Promise<PushResult> {
+  const report = reporterFor("pushToHub's third argument", hooks);
+  return await (await import('./shipping/push.js')).pushToHub(folder, options, report).catch(rethrow);
 }

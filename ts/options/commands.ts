@@ -1,6 +1,7 @@
 // Which options each command takes, and those that are its own.
 
 import { z } from 'zod';
+import { isRepoName } from '../hub/cache.js';
 import { option } from '../native/option-names.js';
 import { DATA_OPTIONS } from './data-options.js';
 import { type Declaration, declarationOf, otherOptions } from './declaration.js';
@@ -235,6 +236,28 @@ export const SERVE_SCHEMA = z.strictObject({
   }),
 });
 
+export const PUSH_SCHEMA = z.strictObject(
+  otherOptions({
+    repo: {
+      type: text.refine((name) => isRepoName(name) && name.includes('/'), { error: 'a name such as me/tuned' }),
+      value: 'OWNER/NAME',
+      help: 'the repository, which is made if there is none',
+    },
+    public: { type: toggle.default(false), help: 'make a public repository, or allow one that is public already' },
+    from: {
+      type: text.optional(),
+      value: 'DIR',
+      help: 'for the card of an export: the run, checkpoint or result that it was made from',
+    },
+    base: {
+      type: text.refine(isRepoName, { error: "a model's id on the Hub" }).optional(),
+      value: 'ID',
+      help: "the base model's id on the Hub, if the run had it in a local folder",
+    },
+    dryRun: { type: toggle.default(false), help: 'show the files and the card, and send nothing' },
+  }),
+);
+
 export const SCHEMAS = {
   train: TRAIN_SCHEMA,
   eval: EVAL_SCHEMA,
@@ -243,4 +266,5 @@ export const SCHEMAS = {
   plan: PLAN_SCHEMA,
   export: EXPORT_SCHEMA,
   serve: SERVE_SCHEMA,
+  push: PUSH_SCHEMA,
 };

@@ -419,3 +419,17 @@ export interface ServeOptions {
   /** For each model, the most answers that run or wait (default: 256). */
   maxQueue?: number;
 }
+
+/** The flags of `shardline push`, in camel case. */
+export interface PushOptions {
+  /** The repository, which is made if there is none. */
+  repo: string;
+  /** Make a public repository, or allow one that is public already. */
+  public?: boolean;
+  /** For the card of an export: the run, checkpoint or result that it was made from. */
+  from?: string;
+  /** The base model's id on the Hub, if the run had it in a local folder. */
+  base?: string;
+  /** Show the files and the card, and send nothing. */
+  dryRun?: boolean;
+}

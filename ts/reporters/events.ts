@@ -95,6 +95,7 @@ export type RunEvent =
   | { readonly type: 'note' | 'warning'; readonly message: string }
   | { readonly type: 'step'; readonly metrics: StepMetrics; readonly steps: number }
   | { readonly type: 'evaluation'; readonly metrics: EvalMetrics }
+  | { readonly type: 'upload'; readonly bytes: number; readonly totalBytes: number }
   | { readonly type: 'tokenizing'; readonly bytes: number; readonly totalBytes: number }
   | { readonly type: 'checkpoint'; readonly path: string }
   | { readonly type: 'evaluating'; readonly done: number; readonly examples: number }

@@ -31,6 +31,7 @@ import { Outage } from './outage.js';
 import { EVAL_FILE, METRICS_FILE, optionsOfRun } from './outcome.js';
 import type { RankTask } from './rank-task.js';
 import { readIfValid } from './read-if-valid.js';
+import { portableName } from './trained-model.js';
 
 const LOGS = [METRICS_FILE, EVAL_FILE];
 const RESULTS = [RUN_FILE, ...LOGS, REPORT_FILE, TENSORBOARD_FOLDER, 'model', 'adapter', BEST_FOLDER];
@@ -185,7 +186,8 @@ export class RunFolder implements Disposable {
     const own = { rank: group.rank, host: hostname(), pid: process.pid, parameters: held };
     const ranks = exchangeJson(group, 'the ranks of a run', own);
     const { device, transport, expertParallel } = options;
-    this.#run = { options, device, processor: processorOf(device), transport, expertParallel, ranks, ...run };
+    const base = portableName(options.model);
+    this.#run = { options, base, device, processor: processorOf(device), transport, expertParallel, ranks, ...run };
     this.#kernels = kernels;
     this.#describe(false);
     this.#write(CHECKPOINTS_FOLDER, () => this.checkpoints.clearLeftovers());

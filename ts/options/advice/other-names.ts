@@ -40,7 +40,9 @@ const NEEDLESS: readonly (readonly [names: string, reason: string])[] = [
 /** Those that need a reason, or that a slip would turn into one of ours. */
 const UNSUPPORTED: readonly (readonly [names: string, instead?: string])[] = [
   ['load_in_8bit', `${option('quantize')} nf4 stores the base in 4 bits`],
-  ['wandb_* mlflow_* use_wandb use_mlflow', 'every step goes to metrics.jsonl and tensorboard/'],
+  ['wandb_* use_wandb', 'every step goes to metrics.jsonl and tensorboard/'],
+  ['mlflow_* use_mlflow', 'set MLFLOW_TRACKING_URI and MLFLOW_EXPERIMENT_NAME'],
+  ['push_to_hub', 'upload the result with `shardline push`'],
   ['overwrite_output_dir', 'a run is never overwritten'],
   ['special_tokens', `the tokenizer's files name its special tokens, and ${option('addTokens')} adds new ones`],
   ['lr_scheduler_kwargs', `${option('minLrRatio')} and ${option('decaySteps')} shape the schedule`],
