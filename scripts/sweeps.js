@@ -34,6 +34,9 @@ const SWEEPS = {
   ranks: [cargoTest(['ranks_of_16_hosts', '--', '--ignored'])],
   link: [command(['__test__/scripts/cut-link'])],
   simulator: onSimulator([...Object.values(GPU_SUITES), ON_HOPPER, ACROSS_HOSTS]),
+  mlflow: process.env.SHARDLINE_TEST_MLFLOW
+    ? [avaOnCpu([PATIENT, '__test__/shipping/mlflow.test.js'])]
+    : 'set SHARDLINE_TEST_MLFLOW to the mlflow program, from `pip install mlflow`',
   sanitizer: [command(['scripts/sanitize'])],
   nvidia: [command([process.execPath, 'scripts/check-nvidia.js'])],
   nodes: [command(['scripts/check-nodes', '22', '24', '26'])],

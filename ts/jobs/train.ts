@@ -15,6 +15,7 @@ import { resultIn, type TrainResult } from '../run/outcome.js';
 import type { RankTask } from '../run/rank-task.js';
 import { resumeFrom } from '../run/resume/resume.js';
 import { RunFolder } from '../run/run-folder.js';
+import { tracked } from '../run/tracking.js';
 import { portableName, resultName, saveResult } from '../run/trained-model.js';
 import { processorOf } from '../tensor/device.js';
 import { TrainingLoop } from '../trainer/loop.js';
@@ -120,7 +121,9 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   using data = await openData(decoder, task);
   using folder = await RunFolder.claim(task, controls.signals);
   const start = await findStart(folder, { decoder, data, chosen }, task);
-  if (start.result) return start.result;
+  const { result } = start;
+  if (result)
+    return await tracked(task, { identity: start.identity, resumes: true, wasFinished: true }, async () => result);
   const tokenRows = settleRows(decoder, data.training, resumedRows, task);
   const saving = { ...task, settings: withTaughtTemplate(settings, decoder, data.all) };
   const kernels = chooseKernels(task);
@@ -166,6 +169,8 @@ export async function trainOnRank(task: RankTask<TrainSettings>, controls: Contr
   const loop = new TrainingLoop(runner, data.batches, checkpointer, validation, facts, resumed?.state);
   announce(loop, data, task, resumed !== undefined);
   if (resumed) report({ type: 'note', message: `resuming from ${resumed.path}` });
-  await loop.run();
-  return await finish(loop, decoder, saving);
+  return await tracked(task, { identity, resumes }, async () => {
+    await loop.run();
+    return await finish(loop, decoder, saving);
+  });
 }

@@ -30,11 +30,11 @@ export function isOwnLog(path: string, field = 'loss'): boolean {
 }
 
 /** The lines that are whole, with their line feeds. A kill may have cut the last one short. */
-export function* wholeLines(path: string): Generator<Buffer> {
+export function* wholeLines(path: string, from = 0): Generator<Buffer> {
   const file = openSync(path, 'r');
   try {
     let buffer = Buffer.alloc(CHUNK_BYTES);
-    for (let position = 0; ; ) {
+    for (let position = from; ; ) {
       const chunk = buffer.subarray(0, readSync(file, buffer, 0, buffer.length, position));
       let start = 0;
       for (let end = chunk.indexOf(10); end >= 0; end = chunk.indexOf(10, start)) {

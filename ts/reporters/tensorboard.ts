@@ -44,6 +44,27 @@ function expertSummary(load: Load): Summary {
 const tagged = (prefix: string, metrics: Figures): Summary =>
   Object.fromEntries(figuresIn(metrics).map(([name, value]) => [`${prefix}/${name}`, value]));
 
+/** Named as by transformers, so that runs of both share a chart. */
+export function stepSummary(metrics: StepMetrics): Summary {
+  const { loss, lr, gradNorm, tokensPerSecond, seconds, peakMemory, expertLoad } = metrics;
+  return {
+    'train/loss': loss,
+    ...tagged('train', metrics),
+    'train/learning_rate': lr,
+    'train/grad_norm': gradNorm,
+    'speed/tokens_per_second': tokensPerSecond,
+    'speed/seconds_per_step': seconds,
+    'memory/peak_gib': peakMemory && peakMemory / 2 ** 30,
+    ...(expertLoad && expertSummary(expertLoad)),
+  };
+}
+
+export function evaluationSummary(metrics: EvalMetrics): Summary {
+  const { loss, sources = [] } = metrics;
+  const bySource = Object.fromEntries(sources.map((source) => [`eval/${source.name}_loss`, source.loss]));
+  return { 'eval/loss': loss, ...tagged('eval', metrics), ...bySource };
+}
+
 function newFileIn(folder: string): string {
   mkdirSync(folder, { recursive: true });
   // Files are read in the order of their names, and this host's clock may be behind the last one's.
@@ -80,24 +101,11 @@ export class EventFile {
   }
 
   addStep(metrics: StepMetrics): void {
-    const { step, loss, lr, gradNorm, tokensPerSecond, seconds, peakMemory, expertLoad } = metrics;
-    // Named as by transformers, so that runs of both share a chart.
-    this.#add(step, {
-      'train/loss': loss,
-      ...tagged('train', metrics),
-      'train/learning_rate': lr,
-      'train/grad_norm': gradNorm,
-      'speed/tokens_per_second': tokensPerSecond,
-      'speed/seconds_per_step': seconds,
-      'memory/peak_gib': peakMemory && peakMemory / 2 ** 30,
-      ...(expertLoad && expertSummary(expertLoad)),
-    });
+    this.#add(metrics.step, stepSummary(metrics));
   }
 
   addEvaluation(metrics: EvalMetrics): void {
-    const { step, loss, sources = [] } = metrics;
-    const bySource = Object.fromEntries(sources.map((source) => [`eval/${source.name}_loss`, source.loss]));
-    this.#add(step, { 'eval/loss': loss, ...tagged('eval', metrics), ...bySource });
+    this.#add(metrics.step, evaluationSummary(metrics));
   }
 
   #add(step: number, summary: Summary): void {
