@@ -74,7 +74,7 @@ test.serial("another trainer's config gets all of its keys and values answered a
 test("the library's options and unknown flags are answered at once too", async (t) => {
   const given = { model: 'm', learning_rate: 1, pushToHub: true, schedule: 'warmup_stable_decay', epochs: 0 };
   const { message } = await t.throwsAsync(new Trainer(given).run());
-  t.regex(message, /^4 options.*\n.*use `lr`\n.*`pushToHub`; not supported\n.*counterpart is wsd\n +`epochs` is 0/);
+  t.regex(message, /^4 options.*\n.*use `lr`\n.*`pushToHub`; not supported.*\n.*counterpart is wsd\n +`epochs` is 0/);
   const flags = ['--model_name_or_path', 'm', '--lr', '1', '--output_dir=o', '--use_dora'];
   assertFails(
     t,

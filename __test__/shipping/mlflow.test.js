@@ -45,9 +45,14 @@ test.serial('a run has one record with each point once, through lost answers, an
   await t.throwsAsync(train(options, { onStep, signal: stop.signal }), { instanceOf: Interrupted });
   t.like(await mlflow.records(), [{ status: 'KILLED', points: { 'train/loss': curveOf(out, 'loss') } }]);
 
-  // As after a kill, the resume takes steps again that MLflow has. The answer to its points is lost.
+  // As after a kill, the resume takes steps again that MLflow has. The answer to its first points is the last, and is lost.
   rmSync(at('run', 'checkpoints', 'step-000003'), { recursive: true });
-  mlflow.fault = (_, { metrics }) => metrics && 'lost';
+  isDown = false;
+  mlflow.fault = (_, { metrics }) => {
+    if (isDown) return 'down';
+    isDown = metrics !== undefined;
+    return isDown ? 'lost' : undefined;
+  };
   const resumed = { ...options, keep: 3 };
   t.regex((await train(resumed)).at(-1), /lacks the end of this run/);
   mlflow.fault = () => undefined;
@@ -65,7 +70,7 @@ test.serial('a run has one record with each point once, through lost answers, an
   t.is(record.points['eval/...é__loss'].length, 3);
 });
 
-test.serial('a store that is no server is named, and the run goes on', async (t) => {
+inSweeps(test.serial)('a store that is no server is named, and the run goes on', async (t) => {
   process.env.MLFLOW_TRACKING_URI = 'sqlite:///mlflow.db';
   const { options } = await tinyRun(t, { steps: 1 });
   t.regex((await train(options)).join(), /^nothing goes to MLflow: [^,]*mlflow server`$/);

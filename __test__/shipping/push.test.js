@@ -93,7 +93,7 @@ test.serial('a run goes to a private repository with its card, and nothing local
   await t.throwsAsync(pushToHub(at('merged'), { repo }, hooks), { message: /holds an adapter/ });
 });
 
-test.serial('a local base is not named, and data on the Hub is', async (t) => {
+inSweeps(test.serial)('a local base is not named, and data on the Hub is', async (t) => {
   const { at, out } = await finishedRun(t, (at) => ({ loraRank: 1, model: at('base'), data: at('data.jsonl') }));
   const { options } = JSON.parse(readFileSync(at('run', 'run.json')));
   change(at('run', 'run.json'), {
