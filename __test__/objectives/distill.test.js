@@ -101,6 +101,16 @@ test('a teacher with other tokens is refused, naming one', async (t) => {
   await refuses({}, /has no row for the token/);
 });
 
+test('a resume takes a teacher that has moved, and refuses another', async (t) => {
+  const { at, options } = await distillRun(t, { steps: 1, resume: true });
+  await train(options, IN_PROCESS);
+  cpSync(options.teacher, at('moved'), { recursive: true });
+  const resumed = { ...options, steps: 2, teacher: at('moved') };
+  await writeModel(options.teacher, 3, { vocab_size: TOKENS + 9, hidden_size: 14 });
+  await t.throwsAsync(train({ ...options, steps: 2 }, IN_PROCESS), { message: /`teacher` is not the one/ });
+  t.like(await train(resumed, IN_PROCESS), { steps: 2 });
+});
+
 test("plan counts the teacher's weights", async (t) => {
   const { options } = await distillRun(t, {}, { hidden_size: 512 });
   const [both, alone] = [await plan(options), await plan({ ...options, objective: 'sft', teacher: undefined })];

@@ -84,6 +84,13 @@ test('values that were measured on other data are not used, and a refused resume
   assertClose(t, figuresOf(metricsOf(options.out)[1]), [Math.LN2, 0, 0, 0], 'the unchanged model', 1e-7);
 });
 
+test('a start that quantizes other layers does not take the values of one that left no checkpoint', async (t) => {
+  const { options } = await pairRun(t, { steps: 1, resume: true, loraRank: 2, quantize: 'nf4' });
+  await train(options, (done) => done === 3);
+  t.is((await train({ ...options, trainModules: ['o_proj'] })).measured, options.batchSize);
+  assertClose(t, figuresOf(metricsOf(options.out)[0]), [Math.LN2, 0, 0, 0], 'the first step', 1e-7);
+});
+
 test("an evaluation's reference is the one that is named, or else an adapter's base", async (t) => {
   const kinds = [{}, { loraRank: 2, quantize: 'nf4', trainModules: ['o_proj'] }, { loraRank: 2, addTokens: ['no'] }];
   for (const adapted of sampled(kinds, 0, 1)) {

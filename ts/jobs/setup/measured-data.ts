@@ -33,5 +33,7 @@ export function measuredData({ training, heldOut, batches }: RunData, start: Sta
 function startingModel({ model, adapter, flags, objective }: Identity, { size, embedding, head }: RunRows): unknown {
   const weights = model.weights ?? flags.seed;
   const { name, code, models } = objective ?? {};
-  return [model.config, weights, adapter, flags.precision, flags.quantize, size, embedding, head, name, code, models];
+  // Modules that are trained in full are not quantized.
+  const storage = [flags.precision, flags.quantize, flags.trainModules];
+  return [model.config, weights, adapter, storage, size, embedding, head, name, code, models];
 }
