@@ -31,7 +31,7 @@ export async function passOf(group, { name, folder = fixturePath(name), microbat
   const mesh = new sl.Mesh(group, layout);
   const model = sl.shardDecoder(decoder, mesh, { recompute, seed: 5 });
   const all = identified(microbatches);
-  const batch = batchOf(group.size === 1 ? all.flat() : (all[mesh.data.rank] ?? []), decoder.config);
+  const batch = batchOf(group.size === 1 ? all.flat() : (all[mesh.batches.rank] ?? []), decoder.config);
   const settings = tiling(tiles);
   try {
     const result = sl.scope(() => {

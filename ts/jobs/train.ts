@@ -41,7 +41,8 @@ function portable(settings: TrainSettings, modelFolder: string): TrainSettings &
 
 function idleRanksHint(settings: TrainSettings, { batches, training }: RunData, ranks: number): string | undefined {
   const batchSize = batchSizeOf(settings) ?? ranks;
-  if (batchSize < ranks) return `${option('batchSize')} ${batchSize} leaves some of the ${ranks} ranks without data`;
+  if (batchSize < ranks)
+    return `${option('batchSize')} ${batchSize} leaves some of the ${ranks * settings.contextParallel} ranks without data`;
   if (!settings.reproducible) return undefined;
   const microbatches = dealWaves(batches.batch(0), training, ranks, settings).flat();
   const filled = microbatches.filter((items) => items.length > 0).length;
@@ -53,7 +54,7 @@ function idleRanksHint(settings: TrainSettings, { batches, training }: RunData, 
 function announce(
   { runner, facts }: TrainingLoop,
   data: RunData,
-  { settings, group, report }: RankTask<TrainSettings>,
+  { settings, report }: RankTask<TrainSettings>,
   isResumed: boolean,
 ): void {
   const trained = runner.model.parameters().reduce((total, { trainable, size }) => total + (trainable ? size : 0), 0);
@@ -62,7 +63,7 @@ function announce(
   const whole = keepsWhole === 'none' ? '' : `, keeping ${describeWhole(keepsWhole)} whole`;
   report({ type: 'note', message: `training ${length} on ${describeLayout(runner.mesh, settings)}${whole}` });
   const all = runner.model.parameters().reduce((total, { size }) => total + size, 0);
-  for (const hint of [idleRanksHint(settings, data, group.size), !isResumed && bf16Hint(settings, all)])
+  for (const hint of [idleRanksHint(settings, data, runner.mesh.batches.size), !isResumed && bf16Hint(settings, all)])
     if (hint) report({ type: 'note', message: `hint: ${hint}` });
 }
 

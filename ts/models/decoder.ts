@@ -1,3 +1,4 @@
+import type { DividedTokens } from '../distributed/context/divided-tokens.js';
 import { checkOptions, ShardlineError } from '../native/index.js';
 import type { Block, BlockOutput } from '../nn/layers/block.js';
 import { Dropout, type RowKeys } from '../nn/layers/dropout.js';
@@ -13,9 +14,10 @@ import { rowKeys } from '../tensor/ops/layers.js';
 import { checkParts, type DecoderConfig, type DecoderParts } from './decoder-parts.js';
 import { Head } from './head.js';
 import { Input } from './input.js';
+import { dividedLayout } from './pass/divided-layout.js';
 import { continuedLayout, type Layout, type Past, wholeLayout } from './pass/documents.js';
 import { checkExperts, expertsByLayer, type Router, routersOf } from './pass/given-experts.js';
-import { checkGroups, routingOfTokens, type SharingLayout, sharingLayout } from './pass/shared-starts.js';
+import { checkGroups, routingOfTokens, sharingLayout } from './pass/shared-starts.js';
 import { tileCount, tilesFor } from './pass/tiling.js';
 
 /** Documents laid end to end. */
@@ -34,6 +36,8 @@ export interface DecoderInput {
   readonly past?: readonly Past[];
   /** @internal For generation with more than one document. */
   readonly cache?: KeyCache;
+  /** @internal The pass then computes, and gives, only this rank's rows. */
+  readonly divided?: DividedTokens;
   /** @internal For spread experts: the most tiles that any of their ranks wants. */
   readonly agreedTiles?: number;
 }
@@ -41,7 +45,7 @@ export interface DecoderInput {
 /** What `pack` or `rowsOf` gives serves as input too. */
 const BATCH_FIELDS = ['labels', 'exampleIds', 'targets', 'targetCounts'] as const;
 type InputOrBatch = DecoderInput & Partial<Record<(typeof BATCH_FIELDS)[number], unknown>>;
-const INTERNAL_FIELDS = ['past', 'cache', 'agreedTiles'] as const;
+const INTERNAL_FIELDS = ['past', 'cache', 'divided', 'agreedTiles'] as const;
 const INPUT_FIELDS = [
   'tokens',
   'boundaries',
@@ -123,16 +127,18 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
   protected forward(input: DecoderInput, aroundLayer?: (call: LayerInput) => Tensor): DecoderOutput {
     checkOptions("Decoder's call", input as InputOrBatch, INPUT_FIELDS);
     checkOptions("Decoder's random", input.random, ['seed', 'exampleIds']);
-    const { tokens, boundaries, groups, experts, past, cache } = input;
+    const { tokens, boundaries, groups, experts, past, cache, divided } = input;
     if (groups) checkGroups(groups, boundaries.length - 1);
     if (experts) checkExperts(experts, tokens.length, this.#routers);
     // The caller's function expects a row for each token.
-    const sharing = aroundLayer ? undefined : this.#sharingLayout(input);
+    const sharing = aroundLayer || divided ? undefined : this.#sharingLayout(input);
     const layout =
-      sharing ?? (past ? continuedLayout(tokens, boundaries, past, cache) : wholeLayout(tokens, boundaries));
+      sharing ??
+      (divided && dividedLayout(tokens, divided)) ??
+      (past ? continuedLayout(tokens, boundaries, past, cache) : wholeLayout(tokens, boundaries));
     const documents = this.#documentsOf(layout, input);
     const { device } = documents.positions;
-    const given = experts && expertsByLayer(experts, this.#routers, sharing?.places, device);
+    const given = experts && expertsByLayer(experts, this.#routers, layout.places, device);
     const ownTiles = past ? 0 : tileCount(boundaries, layout.tokens.length, device);
     const tiles = this.layers.map((layer) => tilesFor(layer, ownTiles, input.agreedTiles));
     const { hidden, routings } = this.#runLayers(layout.tokens, documents, given, tiles, aroundLayer);
@@ -176,7 +182,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
   }
 
   /** A plan shares nothing, since its tokens are made up and it looks for the worst case. */
-  #sharingLayout({ tokens, boundaries, groups, experts }: DecoderInput): SharingLayout | undefined {
+  #sharingLayout({ tokens, boundaries, groups, experts }: DecoderInput): Layout | undefined {
     if (!groups?.some((count) => count > 1) || isMeta(this.head.weight.shard.device)) return undefined;
     const isExact = (module: AnyModule): boolean =>
       module instanceof Mixer
@@ -187,15 +193,17 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
   }
 
   #documentsOf(layout: Layout, { random, experts }: DecoderInput): Documents & { positions: Tensor } {
-    const [{ tokens, boundaries, wholeBoundaries, lengths }, { maxPositions }] = [layout, this.config];
+    const [{ tokens, boundaries, wholeBoundaries, lengths, sources }, { maxPositions }] = [layout, this.config];
     const { device } = this.head.weight.shard;
     const places = positionsOf(boundaries, tokens.length, wholeBoundaries);
     if (this.input.positions && places.some((place) => place >= maxPositions)) {
       throw new ShardlineError('index', `a document is longer than the model's ${maxPositions} positions; shorten it`);
     }
     const exampleIds = new Float64Array(tokens.length);
-    for (const [document, end] of boundaries.slice(1).entries())
-      exampleIds.fill(random?.exampleIds[document] ?? document, boundaries[document], end);
+    for (const [part, end] of boundaries.slice(1).entries()) {
+      const document = sources?.[part] ?? part;
+      exampleIds.fill(random?.exampleIds[document] ?? document, boundaries[part], end);
+    }
     return scope(() => {
       const positions = tensor(places, { device });
       const tables = this.#rotaries.map((rotary) => ({

@@ -1,10 +1,11 @@
 // A reward model's head, and how it takes the place of a decoder's own.
+import { ALL_TOKENS } from '../distributed/context/divided-tokens.js';
 import { ShardlineError } from '../native/index.js';
 import { normal } from '../nn/initializers.js';
 import type { Norm } from '../nn/layers/norm.js';
 import { assignPaths } from '../nn/module.js';
 import { Parameter } from '../nn/parameter.js';
-import { type Tensor, tensor } from '../tensor/index.js';
+import type { Tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import type { Decoder, DecoderInput } from './decoder.js';
 import type { DecoderConfig } from './decoder-parts.js';
@@ -34,15 +35,18 @@ export class ScoreHead extends Head {
    * f32 [documents]. Transformers reads the last token that is not the padding id, even where that id is the end token.
    * An adapter cannot change its base's config, so only the same rule gives the same score there.
    */
-  scores(hidden: Tensor, { tokens, boundaries }: Pick<DecoderInput, 'tokens' | 'boundaries'>): Tensor {
+  scores(
+    hidden: Tensor,
+    { tokens, boundaries }: Pick<DecoderInput, 'tokens' | 'boundaries'>,
+    share = ALL_TOKENS,
+  ): Tensor {
     const rows = Int32Array.from(boundaries.slice(1), (end, document) => {
       const start = boundaries[document] as number;
       if (start === end) throw new ShardlineError('argument', 'a sequence without tokens has no score');
       const last = tokens.subarray(start, end).findLastIndex((token) => token !== this.paddingId);
       return start + Math.max(0, last);
     });
-    const read = ops.indexSelect(hidden, 0, tensor(rows, { device: hidden.device }));
-    return this.project(read, (normed, weight) =>
+    return this.project(share.whole(hidden, rows), (normed, weight) =>
       ops.sum(ops.mul(ops.cast(normed, 'f32'), ops.cast(weight, 'f32')), 1),
     );
   }

@@ -1,8 +1,9 @@
 // Distillation: at each target, the student learns the teacher's whole distribution of the next token.
 import { type Example, MASKED } from '../data/examples.js';
 import { PROMPT_FORMS } from '../data/rows/groups.js';
+import { addInOrder } from '../distributed/loss/counts.js';
 import type { PretrainedDecoder } from '../models/pretrained.js';
-import type { HeadInput, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
+import type { HeadRows, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import { usableTokenizer } from '../models/text-files.js';
 import { checkSameTokens } from '../models/vocabulary/same-tokens.js';
 import { option } from '../native/index.js';
@@ -34,7 +35,7 @@ const BETAS = { forward: 0, reverse: 1 };
 
 const endsOf = (model: PretrainedDecoder): number[] => [...model.eosTokens, usableTokenizer(model)?.eosId ?? []].flat();
 
-const factorsOf = ({ hidden, head, softcap }: HeadInput) => ({ hidden, weight: head, softcap });
+const factorsOf = ({ hidden, head, softcap }: HeadRows) => ({ hidden, weight: head, softcap });
 
 /** A student may sample a spare row's id, which its teacher cannot read. No target depends on a sequence's last token. */
 function readable(episode: Episode, classes: number): Example {
@@ -88,10 +89,11 @@ export function distill(settings: ObjectiveSettings): Objective<Teaching> {
     },
 
     loss: (microbatch, { teacher, classes }) =>
-      microbatch.with(teacher).atHead((taught) =>
-        microbatch.atHead((own) => {
+      microbatch.with(teacher).atOwnRows((taught) =>
+        microbatch.atOwnRows((own, share) => {
           const options = { beta, temperature, classes, mask: own.targets.map((target) => Number(target !== MASKED)) };
-          return summedDivergence(factorsOf(own), factorsOf(taught), options, microbatch.earlyHeadSum());
+          const { sum } = summedDivergence(factorsOf(own), factorsOf(taught), options, microbatch.earlyHeadSum());
+          return { sum: share.total(sum), count: addInOrder(microbatch.targetCounts) };
         }),
       ),
   };

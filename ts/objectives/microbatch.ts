@@ -1,5 +1,6 @@
 import { type BatchItem, joinExamples, type PackedExamples } from '../data/batches.js';
 import { boundariesOf, type Examples } from '../data/examples.js';
+import type { TokenShare } from '../distributed/context/divided-tokens.js';
 import { addInOrder } from '../distributed/loss/counts.js';
 import type { LossContext } from '../distributed/loss/loss-context.js';
 import type { Mesh } from '../distributed/mesh.js';
@@ -7,7 +8,7 @@ import { evaluating } from '../models/generation/generate.js';
 import type { EarlySums } from '../models/head.js';
 import { scoreHeadOf } from '../models/score-head.js';
 import { rowsOf } from '../models/sharded/batch.js';
-import type { BeforeHead, HeadInput, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
+import type { BeforeHead, HeadInput, HeadRows, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import { checkOptions } from '../native/index.js';
 import { isRecording, withRecording } from '../tensor/grad-mode.js';
 import { type Device, type Tensor, tensor } from '../tensor/index.js';
@@ -98,16 +99,14 @@ export class Microbatch {
   /** The sum of all targets' cross-entropies, and their number. */
   crossEntropy(options: { readonly labelSmoothing?: number } = {}): { sum: Tensor; count: number } {
     checkOptions('crossEntropy', options, ['labelSmoothing']);
-    return this.#run(({ hidden, keys, input }, { model }) =>
-      model.head.crossEntropy(hidden, input.targets, options, keys),
-    );
+    return this.#run((before, model) => model.crossEntropy(before, options));
   }
 
   /** f32 [tokens]: the log-probability of each row's target, which is the next token, or 0 for a row without one. */
   tokenLogProbabilities(options: { readonly temperature?: number } = {}): Tensor {
     checkOptions('tokenLogProbabilities', options, ['temperature']);
-    return this.atHead(({ hidden, head, softcap, targets }) =>
-      ops.neg(linearCrossEntropyRows(hidden, head, targets, { ...options, softcap })),
+    return this.atOwnRows(({ hidden, head, softcap, targets }, share) =>
+      share.whole(ops.neg(linearCrossEntropyRows(hidden, head, targets, { ...options, softcap }))),
     );
   }
 
@@ -123,8 +122,16 @@ export class Microbatch {
 
   /** f32 [sequences]: what a reward model's head makes of each sequence's last token that is not padding. */
   scores(): Tensor {
-    return this.#run(({ hidden, input }, { model }) =>
-      scoreHeadOf(model, "give the objective `head: 'score'`").scores(hidden, input),
+    return this.#run(({ hidden, input, share }, { model }) =>
+      scoreHeadOf(model, "give the objective `head: 'score'`").scores(hidden, input, share),
+    );
+  }
+
+  /** @internal `atHead` for what is computed row by row. If ranks divide the tokens, `use` must join their results. */
+  atOwnRows<T>(use: (rows: HeadRows, share: TokenShare) => T): T {
+    const records = isRecording();
+    return this.#run((before, model) =>
+      model.projectOwn(before, (rows) => withRecording(records, () => use(rows, before.share))),
     );
   }
 
@@ -136,9 +143,7 @@ export class Microbatch {
 
   /** @internal `crossEntropy`, for an objective whose loss that is. */
   crossEntropyAsLoss(options: { readonly labelSmoothing?: number }): { sum: Tensor; count: number } {
-    return this.#run(({ hidden, keys, input }, { model }) =>
-      model.head.crossEntropy(hidden, input.targets, options, keys, this.#setup.window),
-    );
+    return this.#run((before, model) => model.crossEntropy(before, options, this.#setup.window));
   }
 
   /** @internal If the model has not run, goes through it without examples: other ranks may be waiting in their pass. */

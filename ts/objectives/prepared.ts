@@ -179,7 +179,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
     if (options.keepAs !== undefined && !/^[\w-]+$/.test(options.keepAs))
       throw misbehaves(this.objective, 'must give `keepAs` a name of letters, digits, _ and -');
     const ofWave: MeasureWave = (wave, examples) =>
-      this.#measureWave(wave[this.mesh.data.rank] ?? [], examples, compute);
+      this.#measureWave(wave[this.mesh.batches.rank] ?? [], examples, compute);
     const values = await surroundings.measureAll(ofWave, options.keepAs);
     return ({ source, examples, device }) => {
       const found = examples.flatMap(({ index }) => {
@@ -213,7 +213,7 @@ export class PreparedObjective implements ModelOnMesh, Disposable {
       const left = Array.from(values.toArray(), String);
       return microbatch.examples.map((example) => left.splice(0, example.sequences));
     });
-    return exchangeJson(mesh.data, 'measured values', own).flatMap((all) => all.map((values) => values.map(Number)));
+    return exchangeJson(mesh.batches, 'measured values', own).flatMap((all) => all.map((values) => values.map(Number)));
   }
 
   /** Runs the objective's code. If it throws on one rank, the others do not wait for that one. */

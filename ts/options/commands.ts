@@ -171,7 +171,7 @@ export const GENERATE_SCHEMA = z.strictObject({
 export const GENERATE_ROWS_SCHEMA = z.strictObject({
   ...GENERATE_SCHEMA.omit({ prompt: true, system: true, raw: true }).shape,
   ...z.object(DATA_OPTIONS).omit({ trainOn: true, addTokens: true, maxLength: true, templateArgs: true }).shape,
-  ...LAYOUT_OPTIONS,
+  ...z.object(LAYOUT_OPTIONS).omit({ contextParallel: true }).shape,
   cacheTokens: run.cacheTokens,
   ...otherOptions({
     out: { type: text, value: 'FILE', help: 'the new file of JSON Lines to write' },

@@ -28,6 +28,13 @@ export const LAYOUT_OPTIONS = runOptions(WHERE, {
     value: 'E',
     help: "ranks that divide each layer's experts",
   },
+  contextParallel: {
+    type: wholeFrom(1).default(1),
+    role: 'layout',
+    value: 'C',
+    help: "ranks that divide each microbatch's tokens, for long examples",
+    otherNames: ['context_parallel_size sequence_parallel_degree cp_size'],
+  },
   replicas: {
     type: z.union([wholeFrom(1), z.literal('hosts')], 'a whole number from 1, or hosts').default(1),
     role: 'layout',

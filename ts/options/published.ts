@@ -133,6 +133,8 @@ export interface EvalOptions extends ModelOptions {
   ranks?: number;
   /** Ranks that divide each layer's experts (default: 1). */
   expertParallel?: number;
+  /** Ranks that divide each microbatch's tokens, for long examples (default: 1). */
+  contextParallel?: number;
   /** Whole copies of the model, each sharded over its share of the ranks (default: 1). */
   replicas?: number | 'hosts';
   /** Where to compute; auto takes a GPU if one can be used (default: 'auto'). */

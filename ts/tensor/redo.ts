@@ -1,6 +1,6 @@
 // Results that the backward pass computes again, because that is cheap and keeping them is not.
 import { native } from '../native/index.js';
-import { noGrad } from './grad-mode.js';
+import { isRecording, noGrad } from './grad-mode.js';
 import { scope } from './ownership.js';
 import { Tensor } from './tensor.js';
 
@@ -32,6 +32,12 @@ export class Recipe {
     if (--this.#references > 0) return;
     for (const held of [...this.inputs, this.#result]) held?.dispose();
   }
+}
+
+/** Like `redoable` on any device, for a result that is too large to keep whatever it costs to make again. */
+export function redone(result: Tensor, inputs: readonly Tensor[], make: (...inputs: Tensor[]) => Tensor): Tensor {
+  if (isRecording()) result.recipe = scope(() => new Recipe(inputs, make));
+  return result;
 }
 
 /** A parameter's value as a recipe's input: it is there even when the parameter is not gathered. */

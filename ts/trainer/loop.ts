@@ -97,7 +97,7 @@ export class TrainingLoop {
       : this.#batchAt(this.#position);
     const end = this.#position - used + batch.length;
     const [items, done] = [runner.itemsOf(batch), runner.samples?.used ?? used];
-    const waves = remainingWaves(items, done, runner.examples, runner.mesh.data.size, runner.settings);
+    const waves = remainingWaves(items, done, runner.examples, runner.mesh.batches.size, runner.settings);
     for (const wave of waves) {
       const isLast = wave === waves.at(-1);
       traced('microbatch', () => runner.runWave(wave, isLast));

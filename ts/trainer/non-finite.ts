@@ -79,7 +79,7 @@ export function withBadLoss(
   examples: Examples,
   isTraining: boolean,
 ): BatchItem[] {
-  const { rank, size } = prepared.mesh.data;
+  const { rank, size } = prepared.mesh.batches;
   const found: BatchItem[] = [];
   for (let first = 0; first < items.length && found.length <= MOST_NAMED; first += size) {
     const wave = items.slice(first, first + size);

@@ -48,7 +48,9 @@ class Totals {
 }
 
 export function addWave(prepared: PreparedObjective, wave: Wave, examples: Examples, totals: readonly Totals[]): void {
-  const { loss, terms, keys } = prepared.lossOf(wave[prepared.mesh.data.rank] ?? [], examples, { isTraining: false });
+  const { loss, terms, keys } = prepared.lossOf(wave[prepared.mesh.batches.rank] ?? [], examples, {
+    isTraining: false,
+  });
   const values = terms.toArray();
   for (const total of totals) {
     total.sums = addTerms(total.sums, keys, values);
@@ -71,7 +73,7 @@ async function* partsOf(
   source: SourceRange,
   cut: CutOptions,
 ): AsyncGenerator<Part> {
-  const ranks = prepared.mesh.data.size;
+  const ranks = prepared.mesh.batches.size;
   const itemAt = (at: number): BatchItem => ({ index: source.start + at, id: source.start + at });
   if (!prepared.objective.sample) {
     for (const wave of wavesOfAll(examplesIn(all, source), ranks, cut)) {

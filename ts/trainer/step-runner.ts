@@ -144,7 +144,7 @@ export class StepRunner implements Disposable {
   }
 
   #accumulate(wave: Wave, isLast: boolean, onExpertCounts?: MicrobatchSetup['onExpertCounts']): WaveLoss {
-    const own = this.prepared.lossOf(wave[this.mesh.data.rank] ?? [], this.examples, {
+    const own = this.prepared.lossOf(wave[this.mesh.batches.rank] ?? [], this.examples, {
       isTraining: true,
       onExpertCounts,
       window: this.accumulator,
@@ -160,7 +160,7 @@ export class StepRunner implements Disposable {
     const byLoss = this.withBadLoss(batch);
     if (byLoss.length > 0) return `the loss is not finite on ${placesOf(byLoss, examples)}`;
     const hasBadGradient = (items: readonly BatchItem[]): boolean => {
-      const waves = dealWaves(items, examples, mesh.data.size, settings);
+      const waves = dealWaves(items, examples, mesh.batches.size, settings);
       for (const wave of waves) scope(() => void this.#accumulate(wave, wave === waves.at(-1)));
       return !(scope(() => worstGradient(this, accumulator.finish().gradients).magnitude) < HUGE_GRADIENT);
     };

@@ -35,15 +35,17 @@ function describeRun({
   precision,
   ranks,
   hosts,
+  contextParallel,
   workload,
   assumedLength,
 }: Plan): string[] {
   const microbatches = Number(workload.microbatches.toFixed(1));
+  const holder = contextParallel > 1 ? `every ${contextParallel} ranks to divide` : 'each rank';
   const basis = assumedLength ? `if every example has ${counted(assumedLength, 'token')}` : 'from the data';
   return [
     `model    ${counted(parameters, 'parameter')}, ${trained.toLocaleString('en-US')} trained`,
     `layout   ${device}, ${precision}, ${counted(ranks, 'rank')} on ${counted(hosts, 'host')}`,
-    `step     ${microbatches} × at most ${counted(workload.tokens, 'token')} for each rank, ${basis}`,
+    `step     ${microbatches} × at most ${counted(workload.tokens, 'token')} for ${holder}, ${basis}`,
     ...(workload.evaluatedTokens ? [`eval     at most ${counted(workload.evaluatedTokens, 'token')} at a time`] : []),
   ];
 }
@@ -66,6 +68,7 @@ function describeTraffic({ sent, ranks, keptWhole }: Plan): string[] {
     row('weights', sent.gathers),
     row('gradients', sent.reductions),
     row("experts' rows", sent.experts),
+    ...(sent.context > 0 ? [row("divided tokens' rows", sent.context)] : []),
     row('to other replicas', sent.replicas),
     row('total', sent.total),
   ];

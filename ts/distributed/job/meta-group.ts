@@ -6,13 +6,14 @@
  */
 import { native } from '../../native/index.js';
 import { DTYPE_BYTES, type DType, type Shape, sizeOf, Tensor } from '../../tensor/tensor.js';
+import { TOKEN_ROWS } from '../context/divided-tokens.js';
 import { addInOrder } from '../loss/counts.js';
 import { type GatherPart, Group, type ReducePart, Work } from './group.js';
 import { InFlight } from './in-flight.js';
 
 /** A collective that a meta group has started. */
 export interface Collective {
-  readonly kind: 'gather' | 'reduceScatter' | 'allReduce' | 'allToAll';
+  readonly kind: 'gather' | 'reduceScatter' | 'allReduce' | 'allToAll' | 'tokenRows';
   /** The bytes that this rank sends. */
   readonly sent: number;
   readonly inputs: readonly Tensor[];
@@ -115,9 +116,14 @@ export class MetaGroup extends Group {
     return this.#run('reduceScatter', x, x.shape, root === this.rank ? 0 : 1);
   }
 
-  override allToAll(x: Tensor, sendCounts: readonly number[], receiveCounts: readonly number[]): Tensor {
+  override allToAll(x: Tensor, sendCounts: readonly number[], receiveCounts: readonly number[], label = ''): Tensor {
     const leaving = addInOrder(sendCounts.slice(1)) / Math.max(1, x.dim(0));
-    return this.#run('allToAll', x, x.shape.with(0, addInOrder(receiveCounts)), leaving);
+    return this.#run(
+      label === TOKEN_ROWS ? 'tokenRows' : 'allToAll',
+      x,
+      x.shape.with(0, addInOrder(receiveCounts)),
+      leaving,
+    );
   }
 
   override startGather(_label: string, parts: readonly GatherPart[]): Work<Tensor[]> {

@@ -79,6 +79,8 @@ export class LossContext extends Owned {
   readonly coordinator: Group;
   /** The ranks whose losses enter the denominator. */
   readonly statistics: Group;
+  /** @internal These ranks complete one and the same loss, which has its gradient only on the first. */
+  protected copies: Group | undefined;
   readonly #scopes: readonly ScopedGroup[] = [];
   /** Nodes that end the backward pass of each sharded forward pass. */
   readonly #closers: Node[] = [];
@@ -171,11 +173,12 @@ export class LossContext extends Owned {
   }
 
   #agreeOn(
-    sum: Tensor,
+    given: Tensor,
     weightAndValid: Tensor[],
     count: bigint | undefined,
     { report = {} }: CompletionOptions,
   ): CompletedLoss {
+    const sum = this.copies?.rank ? given.detach() : given;
     const reports = Object.entries(report).sort(([a], [b]) => (a < b ? -1 : 1));
     for (const [name, value] of reports) requireScalar(`the reported value "${name}"`, value);
     const reported = reports.map(([name]) => name);
@@ -219,7 +222,7 @@ export class LossContext extends Owned {
       outputs: [tied],
       rule: ({ grads }) => grads,
       brings: [...nodes, ...this.#closers],
-      isSharedLoss: this.statistics.size > 1,
+      isSharedLoss: this.statistics.size > 1 || (this.copies?.size ?? 1) > 1,
       onFailure: (error) => abandon(this.coordinator, error),
     });
     tied.track(completion.outputs[0]);
@@ -244,14 +247,32 @@ export interface HybridContextOptions extends Omit<LossContextOptions, 'slots'> 
   expert: Group;
   /** The ranks that own the same experts, if there are several. */
   expertShards?: Group;
+  /** The ranks that divide one batch's tokens, if there are several. `statistics` must hold only this one of them. */
+  context?: Group;
 }
 
-/** The usual context: data in slot 0, experts in slot 1, the shards of experts in slot 2, and dense shards in slot 3. */
+/** The usual context: its slots are data, experts, the shards of experts, dense shards and the context group. */
 export class HybridContext extends LossContext {
   constructor(options: HybridContextOptions) {
-    checkOptions('HybridContext', options, ['data', 'shards', 'expert', 'expertShards', 'coordinator', 'statistics']);
-    const { data, shards = data, expert, expertShards = data.subgroup([data.rank]), coordinator, statistics } = options;
-    super({ slots: [data, expert, expertShards, shards], coordinator, statistics });
+    checkOptions('HybridContext', options, [
+      'data',
+      'shards',
+      'expert',
+      'expertShards',
+      'context',
+      'coordinator',
+      'statistics',
+    ]);
+    const { data, shards = data, expert, coordinator, statistics = coordinator } = options;
+    const { expertShards = data.subgroup([data.rank]), context = data.subgroup([data.rank]) } = options;
+    abandonOnError(coordinator, () => {
+      if (context.ranks.filter((rank) => statistics.ranks.includes(rank)).length <= 1) return;
+      throw statisticsError(
+        `the ranks [${context.ranks}] have one loss, which would count for each; give mesh.batches as statistics`,
+      );
+    });
+    super({ slots: [data, expert, expertShards, shards, context], coordinator, statistics });
+    this.copies = context;
   }
 
   /** The differentiable collectives of the data group, which spans all replicas. */
@@ -262,5 +283,10 @@ export class HybridContext extends LossContext {
   /** The differentiable collectives of the expert group. */
   get expert(): ScopedGroup {
     return this.slot(1);
+  }
+
+  /** The differentiable collectives of the ranks that divide a batch's tokens. */
+  get context(): ScopedGroup {
+    return this.slot(4);
   }
 }

@@ -10,10 +10,12 @@ const refuse = (problem: string): ShardlineError => new ShardlineError('unsuppor
 
 /** Refuses groups whose sums would not go through the microbatches in order. */
 export function checkReproducible(groups: MeshGroups): void {
-  const { reproducible, data, shards = data, replicas, tensor, expert, expertShards } = groups;
+  const { reproducible, data, shards = data, replicas, tensor, context, expert, expertShards } = groups;
   if (!reproducible) return;
   if (tensor && tensor.size > 1)
     throw refuse('cannot be tensor-parallel, since that splits the sum within a product; use a degree of 1');
+  if (context && context.size > 1)
+    throw refuse("cannot be context-parallel, since that splits the sum over a microbatch's tokens; use a degree of 1");
   if ((replicas && replicas.size > 1) || String(shards.ranks) !== String(data.ranks))
     throw refuse(
       'cannot have replicas, since each adds up its own microbatches first; shard over all of its data group',

@@ -46,6 +46,7 @@ export async function keepWholeChoice(
   return (resumed) => {
     const before = resumed?.keptWhole;
     if (before?.ranks !== group.size || LAYOUT.some((name) => resumed?.options[name] !== settings[name])) return best;
+    if ((resumed?.options.contextParallel ?? 1) !== settings.contextParallel) return best;
     const alike = modes.find((mode) => keepsGradients(mode) === keepsGradients(before.mode));
     if (alike) return alike;
     const cause = settled ? `${option('keepWhole')} was ${before.mode}` : 'whole gradients no longer fit';

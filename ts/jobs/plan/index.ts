@@ -28,6 +28,8 @@ export type PlanOptions = z.input<typeof PLAN_SCHEMA>;
 
 /** Sizes are in bytes, and for the rank with the most. */
 export interface Plan extends Estimate, Pick<Run, 'device' | 'precision' | 'ranks' | 'hosts'> {
+  /** How many ranks divide each of the workload's microbatches. */
+  readonly contextParallel: number;
   readonly parameters: number;
   readonly trained: number;
   /** What each rank would keep whole between microbatches. The other figures are for that. */
@@ -92,6 +94,7 @@ export async function plan(options: PlanOptions, { onEvent = () => {} }: { onEve
   const remedies = fits === false ? await remediesFor(planner, run) : [];
   return {
     ...{ device, precision, ranks, hosts },
+    contextParallel: run.contextParallel,
     parameters: addInOrder([...decoder.names.parts.keys()].map(({ size }) => size)),
     trained: addInOrder(decoder.parameters().map(({ trainable, size }) => (trainable ? size : 0))),
     keptWhole,

@@ -51,7 +51,7 @@ export interface Rehearsal {
   readonly isCrowded?: boolean;
 }
 
-type Route = 'gathers' | 'reductions' | 'experts' | 'replicas';
+type Route = 'gathers' | 'reductions' | 'experts' | 'context' | 'replicas';
 
 export interface StepCost extends Account {
   /** Bytes that a rank sends in a step. */
@@ -63,12 +63,13 @@ const PURPOSES: Record<Collective['kind'], { route: Route; inputs?: Term; output
   gather: { route: 'gathers', outputs: 'gathered' },
   reduceScatter: { route: 'reductions', inputs: 'gathered' },
   allToAll: { route: 'experts' },
+  tokenRows: { route: 'context' },
   allReduce: { route: 'replicas', outputs: 'gradients' },
 };
 
 /** Keeps the books of a rehearsal. */
 class Observer {
-  readonly #sent = { gathers: 0, reductions: 0, experts: 0, replicas: 0 };
+  readonly #sent = { gathers: 0, reductions: 0, experts: 0, context: 0, replicas: 0 };
   /** How many times an average step does what is running now. */
   #repeats = 0;
   /** Those of the microbatches so far, with their repeats. */
@@ -88,9 +89,10 @@ class Observer {
     this.#tokens += repeats * tokens;
   }
 
-  /** Experts' rows travel by the token, and an average microbatch has fewer than the largest. */
+  /** Rows travel by the token, and an average microbatch has fewer than the largest. */
   sentInStepOf(tokens: number): StepCost['sent'] {
-    const exact = { ...this.#sent, experts: (this.#sent.experts * tokens) / this.#tokens };
+    const [{ experts, context }, share] = [this.#sent, tokens / this.#tokens];
+    const exact = { ...this.#sent, experts: experts * share, context: context * share };
     const sent = { ...exact, total: 0 };
     for (const { route } of Object.values(PURPOSES)) {
       sent[route] = Math.round(exact[route]);

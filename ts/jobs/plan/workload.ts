@@ -105,7 +105,7 @@ export function fullSample(settings: TrainSettings, ranks: number, shape: Shape)
   const { batchTokens = 0, microBatchTokens, reproducible, evalData, evalSplit } = settings;
   const { length } = shape;
   const batch = Math.ceil(batchSizeOf(settings) ?? batchTokens / shape.rowLength) * shape.examplesPerRow;
-  const ownExamples = Math.ceil(batch / ranks);
+  const ownExamples = Math.ceil((batch * settings.contextParallel) / ranks);
   // Samples that share an example are not divided over the ranks.
   const mostOwn = reproducible ? batch : Math.max(ownExamples, shape.examplesPerRow);
   const tokens = Math.max(length, Math.min(microBatchTokens, mostOwn * length));
@@ -144,7 +144,8 @@ function largestEvaluated(examples: Examples, ranks: number, settings: TrainSett
 }
 
 /** Deals the run's first steps as training would. A longer run also meets the longest example. */
-export function dealtSample(settings: TrainSettings, ranks: number, { training: examples, heldOut }: Data): Sample {
+export function dealtSample(settings: TrainSettings, allRanks: number, { training: examples, heldOut }: Data): Sample {
+  const ranks = allRanks / settings.contextParallel;
   const { batchTokens, shuffle, seed } = settings;
   const batches = new Batches(examples, { batchSize: batchSizeOf(settings), batchTokens, shuffle, seed });
   const length = settings.steps ?? batches.stepsIn(settings.epochs ?? 1);

@@ -40,7 +40,7 @@ export type GenerateRowsSettings = z.output<typeof GENERATE_ROWS_SCHEMA> & EvalS
 /** The job is set up as an evaluation is, whose options for targets have no effect on prompts. */
 export function generateRowsSettings(options: unknown): GenerateRowsSettings {
   const settings = parseOptions(GENERATE_ROWS_SCHEMA, options);
-  return { ...settings, ...choosePlacement(settings), trainOn: 'assistant', onPolicy: false };
+  return { ...settings, ...choosePlacement(settings), trainOn: 'assistant', onPolicy: false, contextParallel: 1 };
 }
 
 const OWN_FIELDS = ['sample', 'completion', 'turns', 'rewards'];

@@ -6,7 +6,8 @@ import { badOption } from '../../options/parse-options.js';
 import { counted } from '../../reporters/figures.js';
 import { setTf32, setThreads } from '../../tensor/index.js';
 
-export function checkRanks({ ranks, expertParallel, replicas, reproducible }: EvalSettings, running: number): void {
+export function checkRanks(settings: EvalSettings, running: number): void {
+  const { ranks, expertParallel, contextParallel, replicas, reproducible } = settings;
   if (ranks !== undefined && ranks !== running) {
     throw badOption(
       `${option('ranks')} is ${ranks}, but the job was started with ${counted(running, 'rank')}; leave it out`,
@@ -15,6 +16,16 @@ export function checkRanks({ ranks, expertParallel, replicas, reproducible }: Ev
   if (reproducible && replicas !== 1) {
     throw badOption(
       `${option('reproducible')} cannot go with ${option('replicas')}, as each adds up its own microbatches first; leave one out`,
+    );
+  }
+  if (reproducible && contextParallel > 1) {
+    throw badOption(
+      `${option('reproducible')} cannot go with ${option('contextParallel')}, which splits the sum over a microbatch's tokens; leave one out`,
+    );
+  }
+  if (running % contextParallel !== 0) {
+    throw badOption(
+      `${option('contextParallel')} ${contextParallel} must divide the number of ranks, which is ${running}`,
     );
   }
   if (running % expertParallel !== 0) {
@@ -33,12 +44,12 @@ export function makeMesh(settings: EvalSettings, group: Group): Mesh {
   checkRanks(settings, group.size);
   if (settings.threads !== undefined) setThreads(settings.threads);
   if (settings.device === 'cuda') setTf32(settings.tf32);
-  const { expertParallel, replicas, reproducible } = settings;
-  return new Mesh(group, { expertParallel, replicas, reproducible });
+  const { expertParallel, contextParallel, replicas, reproducible } = settings;
+  return new Mesh(group, { expertParallel, contextParallel, replicas, reproducible });
 }
 
 export function describeLayout(
-  { world, expert, replicas, reproducible }: Mesh,
+  { world, expert, context, replicas, reproducible }: Mesh,
   { device, transport, precision }: EvalSettings,
 ): string {
   const { simd, threads } = native.cpuSettings();
@@ -57,6 +68,7 @@ export function describeLayout(
   if (replicas.size > 1) parts.push(counted(replicas.size, 'replica'));
   if (world.size > 1) parts.push(`over ${transport}`);
   if (expert.size > 1) parts.push(`expert-parallel ${expert.size}`);
+  if (context.size > 1) parts.push(`context-parallel ${context.size}`);
   if (reproducible) parts.push('reproducible');
   return parts.join(', ');
 }

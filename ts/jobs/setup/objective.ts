@@ -101,7 +101,7 @@ export async function prepareObjective(
       measureAll(compute, keepAs) {
         const begin = (count: number): void =>
           note(`measuring the ${keepAs ?? 'model'} on ${counted(count, 'example')}`);
-        return measureAll({ dataSets, ranks: mesh.data.size, cut: settings, begin, afterWave }, compute, keepAs);
+        return measureAll({ dataSets, ranks: mesh.batches.size, cut: settings, begin, afterWave }, compute, keepAs);
       },
     });
     return prepared;

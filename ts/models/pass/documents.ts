@@ -23,8 +23,12 @@ export interface Layout {
   readonly wholeBoundaries: readonly number[];
   /** The length of each document, with what is yet to come. */
   readonly lengths: readonly number[];
+  /** The token that each row computes, unless each has a row. */
+  readonly places?: Int32Array;
+  /** If the rows are pieces of documents, the document of each. */
+  readonly sources?: readonly number[];
   /** What tells mixers of the earlier rows. */
-  earlier(device: Device): Pick<Documents, 'state' | 'whole'>;
+  earlier(device: Device): Pick<Documents, 'state' | 'whole' | 'divided'>;
 }
 
 export const lengthsOf = (boundaries: readonly number[]): number[] =>

@@ -16,11 +16,6 @@ export interface GroupedDocuments {
   readonly experts?: Int32Array;
 }
 
-export interface SharingLayout extends Layout {
-  /** The token that each row computes. */
-  readonly places: Int32Array;
-}
-
 export function checkGroups(groups: readonly number[], documents: number): void {
   const areCounts = Array.isArray(groups) && groups.every((count) => Number.isInteger(count) && count >= 0);
   if (areCounts && boundariesOf(groups).at(-1) === documents) return;
@@ -47,7 +42,7 @@ function commonStart({ tokens, boundaries, experts }: GroupedDocuments, one: num
 export function sharingLayout(
   documents: GroupedDocuments,
   differ: (length: number, other: number) => boolean,
-): SharingLayout | undefined {
+): Layout | undefined {
   const { tokens, boundaries, groups } = documents;
   const [lengths, firsts] = [lengthsOf(boundaries), boundariesOf(groups)];
   const [rows, places, ends] = [new Int32Array(tokens.length), [] as number[], [0]];

@@ -9,11 +9,14 @@ import type { ShardedDecoder } from './sharded-decoder.js';
 /** The most tokens in a pass, unless one sequence has more. */
 const PASS_TOKENS = 2048;
 
-function packedInPasses(sequences: readonly Int32Array[]): { tokens: Int32Array; boundaries: number[] }[] {
+function packedInPasses(
+  sequences: readonly Int32Array[],
+  limit = PASS_TOKENS,
+): { tokens: Int32Array; boundaries: number[] }[] {
   const passes: { tokens: number[]; boundaries: number[] }[] = [];
   for (const sequence of sequences) {
     const open = passes.at(-1);
-    const pass = open && open.tokens.length + sequence.length <= PASS_TOKENS ? open : { tokens: [], boundaries: [0] };
+    const pass = open && open.tokens.length + sequence.length <= limit ? open : { tokens: [], boundaries: [0] };
     if (pass !== open) passes.push(pass);
     for (const token of sequence) pass.tokens.push(token);
     pass.boundaries.push(pass.tokens.length);
@@ -23,11 +26,15 @@ function packedInPasses(sequences: readonly Int32Array[]): { tokens: Int32Array;
 
 /** Collective. Each rank gives its own sequences, of which there may be none, and gets their scores. */
 export function scoreSequences(model: ShardedDecoder, mesh: Mesh, sequences: readonly Int32Array[]): number[] {
-  const [head, own] = [scoreHeadOf(model.model), packedInPasses(sequences)];
+  const head = scoreHeadOf(model.model);
+  // On a GPU a row's bits depend on the rest of its pass, and so would on the ranks.
+  const own = packedInPasses(sequences, mesh.reproducible && head.weight.shard.device === 'cuda' ? 0 : PASS_TOKENS);
   const passes = Math.max(...exchangeJson(mesh.data, 'the passes that score', own.length));
   return Array.from({ length: passes }, (_, pass) => own[pass] ?? { tokens: [], boundaries: [0] }).flatMap((batch) =>
     evaluating(model.model, () =>
-      model.runToHead(mesh.lossContext(), batch, {}, ({ hidden, input }) => head.scores(hidden, input).toArray()),
+      model.runToHead(mesh.lossContext(), batch, { isOwn: true }, ({ hidden, input }) =>
+        head.scores(hidden, input).toArray(),
+      ),
     ),
   );
 }

@@ -1,7 +1,7 @@
 import { scope, type Tensor, tensor } from '../../tensor/index.js';
 import * as ops from '../../tensor/ops/general.js';
 import { wideLogits } from '../head.js';
-import type { HeadInput } from './sharded-decoder.js';
+import type { HeadRows } from './sharded-decoder.js';
 
 /** The logits that exist at once. They are fewer than in training's loss, so that evaluation needs no more memory. */
 const CHUNK_LOGITS = { cpu: 2 ** 24, cuda: 2 ** 27 };
@@ -19,7 +19,7 @@ export interface TargetScores {
 }
 
 /** Projects only the rows that have a target, each once, to f32 logits. It is for use without gradients. */
-export function scoreTargets({ hidden, head, softcap, targets }: HeadInput): TargetScores {
+export function scoreTargets({ hidden, head, softcap, targets }: HeadRows): TargetScores {
   const { device } = hidden;
   const rows = [...targets.keys()].filter((row) => (targets[row] ?? -1) >= 0);
   const chunkRows = scoredRowsAtOnce(device, head.dim(0));

@@ -1,6 +1,14 @@
+import {
+  ALL_TOKENS,
+  checkSameBatch,
+  DividedTokens,
+  inStep,
+  type TokenShare,
+} from '../../distributed/context/divided-tokens.js';
 import { exchangeJson } from '../../distributed/job/exchange-json.js';
 import { abandonOnError, inStage } from '../../distributed/job/failure.js';
 import type { CompletedLoss } from '../../distributed/loss/completed-loss.js';
+import { addInOrder } from '../../distributed/loss/counts.js';
 import { HybridContext, type LossContext } from '../../distributed/loss/loss-context.js';
 import type { ScopedGroup } from '../../distributed/loss/scoped-group.js';
 import type { MeshGroups } from '../../distributed/mesh.js';
@@ -11,7 +19,10 @@ import type { LossTerms } from '../../nn/losses.js';
 import { scope, type Tensor, tensor } from '../../tensor/index.js';
 import { balancingLoss } from '../../tensor/ops/experts.js';
 import * as ops from '../../tensor/ops/general.js';
+import type { UntemperedOptions } from '../../tensor/ops/matmul/cross-entropy.js';
 import type { Decoder, DecoderOutput, LayerInput } from '../decoder.js';
+import type { EarlySums } from '../head.js';
+import { checkDivisible, dividedBalancingLoss } from '../pass/divided-layout.js';
 import { tileCount } from '../pass/tiling.js';
 import { type Batch, type Rows, rowsOf, type TargetOptions } from './batch.js';
 
@@ -27,9 +38,13 @@ export interface HeadInput extends Rows {
   balancingLoss(weights?: readonly number[]): Tensor;
 }
 
-/** @internal A batch that has run up to the head. */
+/** @internal The part of `HeadInput` that a loss of single rows needs. It may be only this rank's rows. */
+export type HeadRows = Pick<HeadInput, 'hidden' | 'head' | 'softcap' | 'targets'>;
+
+/** @internal A batch that has run up to the head. The tensors have this rank's `share` of the rows. */
 export interface BeforeHead extends Pick<DecoderOutput, 'hidden' | 'keys' | 'routings'> {
   readonly input: Omit<HeadInput, 'hidden' | 'head' | 'softcap'>;
+  readonly share: TokenShare;
 }
 
 /** A per-layer callback's view: the gathered layer, the hidden state, and the groups for collectives of its own. */
@@ -62,6 +77,11 @@ export interface LossOptions extends ForwardOptions {
 export interface ShardDecoderOptions extends Omit<ShardOptions, 'units'> {
   /** Recomputes each layer's activations in the backward pass. */
   recompute?: boolean;
+}
+
+interface PassOptions extends ForwardOptions {
+  /** Whether each rank has a batch of its own, even on a mesh that divides tokens. */
+  isOwn?: boolean;
 }
 
 const FORWARD_OPTIONS = ['ignoreIndex', 'shift', 'layer'] as const;
@@ -103,6 +123,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
 
   /** @internal */
   constructor(decoder: Decoder, mesh: MeshGroups, { recompute, ...options }: ShardDecoderOptions = {}) {
+    if ((mesh.context?.size ?? 1) > 1) checkDivisible(decoder.layers);
     super(decoder, mesh, { ...options, units: decoder.stages() });
     if (recompute !== undefined) for (const layer of decoder.layers) layer.recomputes = recompute;
     this.#seed = options.seed ?? 0;
@@ -148,12 +169,16 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
   }
 
   /** @internal `use` runs with the head's parameters at hand. */
-  runToHead<T>(context: LossContext, batch: Batch, options: ForwardOptions, use: (before: BeforeHead) => T): T {
+  runToHead<T>(context: LossContext, batch: Batch, options: PassOptions, use: (before: BeforeHead) => T): T {
     const { layer, ignoreIndex, shift } = options;
     const rows = abandonOnError(context.coordinator, () =>
       inStage('model', () => rowsOf(batch, { ignoreIndex, shift })),
     );
-    const agreedTiles = abandonOnError(context.coordinator, () => this.#agreeOnTiles(rows));
+    const [division, agreedTiles] = abandonOnError(context.coordinator, () => {
+      const division = options.isOwn ? undefined : this.#divide(context, rows);
+      return [division, this.#agreeOnTiles(rows.boundaries, (division?.divided ?? rows).tokens.length)] as const;
+    });
+    const divided = division?.divided;
     return this.forward(context, (decoder) => {
       const expert = context instanceof HybridContext ? context.expert : undefined;
       const { groups, experts } = 'boundaries' in batch ? batch : {};
@@ -161,36 +186,68 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
         ...rows,
         groups,
         experts,
+        divided,
         agreedTiles,
         random: { seed: this.#seed, exampleIds: this.#exampleIds(batch, rows) },
       };
-      const { hidden, routings, keys } = decoder.call(input, layer && ((call) => layer({ ...call, context, expert })));
-      const balance = (weights = rows.targetCounts): Tensor =>
-        routings.length > 0 ? balancingLoss(routings, rows.boundaries, weights) : tensor(0, { device: hidden.device });
+      const output = decoder.call(input, layer && ((call) => layer({ ...call, context, expert })));
+      const { routings, keys } = output;
+      const hidden = division ? inStep(division.data, output.hidden) : output.hidden;
+      const balance = (weights = rows.targetCounts): Tensor => {
+        if (routings.length === 0) return tensor(0, { device: hidden.device });
+        return divided
+          ? dividedBalancingLoss(routings, divided, weights)
+          : balancingLoss(routings, rows.boundaries, weights);
+      };
       return decoder.head.withParameters(() =>
-        use({ hidden, keys, routings, input: { ...rows, balancingLoss: balance } }),
+        use({ hidden, keys, routings, input: { ...rows, balancingLoss: balance }, share: divided ?? ALL_TOKENS }),
       );
     });
   }
 
-  /** @internal */
-  project<T>({ hidden, keys, input }: BeforeHead, use: (input: HeadInput) => T): T {
+  /** @internal `use` gets all rows, since it may do anything with a sequence's. */
+  project<T>({ hidden, keys, input, share }: BeforeHead, use: (input: HeadInput) => T): T {
     const { softcap } = this.model.head;
     const atHead = (normed: Tensor, head: Tensor): T =>
-      inStage('objective', () => heedingCap({ ...input, hidden: normed, head, softcap }, use));
+      inStage('objective', () => heedingCap({ ...input, hidden: share.whole(normed), head, softcap }, use));
     return this.model.head.project(hidden, atHead, keys);
   }
 
-  #agreeOnTiles({ boundaries, tokens }: Rows): number {
+  /** @internal `use` gets only this rank's rows. */
+  projectOwn<T>({ hidden, keys, input, share }: BeforeHead, use: (rows: HeadRows) => T): T {
+    const [{ softcap }, targets] = [this.model.head, share.own(input.targets)];
+    return this.model.head.project(hidden, (normed, head) => use({ hidden: normed, head, softcap, targets }), keys);
+  }
+
+  /** @internal Of the whole batch. */
+  crossEntropy({ hidden, keys, input, share }: BeforeHead, options: UntemperedOptions, window?: EarlySums) {
+    const { sum } = this.model.head.crossEntropy(hidden, share.own(input.targets), options, keys, window);
+    return { sum: share.total(sum), count: addInOrder(input.targetCounts) };
+  }
+
+  #divide(context: LossContext, rows: Rows): { divided: DividedTokens; data: ScopedGroup } | undefined {
+    const group = this.mesh.context;
+    if (!group || group.size === 1) return undefined;
+    if (!(context instanceof HybridContext) || String(context.context.group.ranks) !== String(group.ranks))
+      throw new ShardlineError(
+        'argument',
+        "ranks that divide a batch's tokens need mesh.lossContext(), which counts their loss once",
+      );
+    checkSameBatch(group, [rows.tokens, rows.boundaries, rows.targets]);
+    return { divided: new DividedTokens(rows.boundaries, context.context), data: context.data };
+  }
+
+  #agreeOnTiles(boundaries: readonly number[], rows: number): number {
     const { data, shards = data, reproducible } = this.mesh;
     if (!this.#spreadsExperts || reproducible) return 0;
-    const own = tileCount(boundaries, tokens.length, this.model.head.weight.shard.device);
+    const own = tileCount(boundaries, rows, this.model.head.weight.shard.device);
     return Math.max(...exchangeJson(shards, 'the tiles of a pass', own));
   }
 
-  #causalLoss({ hidden, keys, routings, input }: BeforeHead, options: LossOptions) {
+  #causalLoss(before: BeforeHead, options: LossOptions) {
+    const { routings, input } = before;
     const { ignoreIndex, labelSmoothing, routerAuxLoss = this.model.config.routerAuxLoss ?? 0 } = options;
-    const { sum, count } = this.model.head.crossEntropy(hidden, input.targets, { ignoreIndex, labelSmoothing }, keys);
+    const { sum, count } = this.crossEntropy(before, { ignoreIndex, labelSmoothing });
     const balances = routerAuxLoss !== 0 && routings.length > 0;
     return {
       sum: balances ? ops.add(sum, ops.mul(input.balancingLoss(), routerAuxLoss)) : sum,

@@ -25,7 +25,7 @@ export interface BlockOutput {
 export abstract class Block extends Module<[hidden: Tensor, documents: Documents], BlockOutput> {
   /**
    * A subclass sets this if its rows meet only in its mixers, and it reads neither `boundaries` nor `state`. Then many
-   * sequences share a pass in generation, and a prompt is computed once in training.
+   * sequences share a pass in generation, a prompt is computed once in training, and ranks can divide the tokens.
    */
   static readonly batches: boolean = false;
 }

@@ -2,6 +2,7 @@ import type { Tensor } from '../../tensor/index.js';
 import { indexSelect } from '../../tensor/ops/general.js';
 import { attentionWithLogSumExp } from '../../tensor/ops/layers.js';
 import { Dropout } from '../layers/dropout.js';
+import { dividedAttention, sideBySide } from './divided.js';
 import { type Documents, Mixer } from './mixer.js';
 
 /** Which keys a query sees, and how their scores become weights. */
@@ -53,8 +54,8 @@ export abstract class AttentionMixer<
   }
 
   /** @internal Where each document's keys start, and then their number. */
-  protected keyBoundaries(key: Tensor, { boundaries, state, whole }: Documents): readonly number[] {
-    return whole?.boundaries ?? (state ? [0, key.dim(0)] : boundaries);
+  protected keyBoundaries(key: Tensor, { boundaries, state, whole, divided }: Documents): readonly number[] {
+    return divided?.reached ?? whole?.boundaries ?? (state ? [0, key.dim(0)] : boundaries);
   }
 
   /** Takes [tokens, heads, size], with keys and values from `withEarlier`. Gives the heads side by side, and their log-sums. */
@@ -64,14 +65,15 @@ export abstract class AttentionMixer<
     value: Tensor,
     documents: Documents,
   ): readonly [mixed: Tensor, logSumExp: Tensor] {
-    const [{ scale, softcap, causal, window }, { boundaries, keys, whole }] = [this.options, documents];
+    const [{ scale, softcap, causal, window }, { boundaries, keys, whole, divided }] = [this.options, documents];
     const keyBoundaries = this.keyBoundaries(key, documents);
     const options = { boundaries, keyBoundaries, scale, softcap, causal, window, dropout: this.dropout.mask(keys) };
+    if (divided) return dividedAttention([query, key, value], options, divided);
     const [heads, logSumExp] =
       whole && !whole.cache
         ? attentionWithLogSumExp(query, indexSelect(key, 0, whole.rows), indexSelect(value, 0, whole.rows), options)
         : attentionWithLogSumExp(query, key, value, { ...options, cacheRows: whole?.rows });
-    return [heads.reshape([heads.dim(0), heads.dim(1) * heads.dim(2)]), logSumExp];
+    return [sideBySide(heads), logSumExp];
   }
 }
 

@@ -39,6 +39,7 @@ const FIELDS = [
   'shared',
   'tables',
   'whole',
+  'divided',
   'tiles',
   ...ROW_FIELDS,
 ] as const;

@@ -47,6 +47,8 @@ export class CausalConvolution extends Mixer {
 
   /** Takes and gives [tokens, channels]. */
   protected forward(x: Tensor, documents: Documents): Tensor {
+    const earlier = documents.divided?.lookback(this.options.taps - 1);
+    if (earlier) return earlier.own(this.#convolve(earlier.fetch(x), { boundaries: earlier.boundaries }));
     return overWholeDocuments(documents, [x], ([rows], whole) => this.#convolve(rows, whole));
   }
 

@@ -1,6 +1,6 @@
 import { checkOptions } from '../../native/index.js';
-import type { Tensor } from '../../tensor/index.js';
-import { add, cast, exp, log, mul, neg, sigmoid, softplus } from '../../tensor/ops/general.js';
+import { type Tensor, tensor } from '../../tensor/index.js';
+import { add, cast, exp, indexSelect, log, mul, neg, sigmoid, slice, softplus } from '../../tensor/ops/general.js';
 import { deltaRuleState } from '../../tensor/ops/layers/delta-rule.js';
 import { type ActivationKind, gatedActivation, gatedDeltaRule, rmsNorm } from '../../tensor/ops/layers.js';
 import { copyOf, redoable } from '../../tensor/redo.js';
@@ -10,6 +10,7 @@ import { Linear, type LinearStyle } from '../layers/linear.js';
 import { Norm } from '../layers/norm.js';
 import { Parameter } from '../parameter.js';
 import { CausalConvolution } from './convolution.js';
+import type { DividedDocuments } from './divided.js';
 import { type Documents, Mixer, overWholeDocuments, statesOf } from './mixer.js';
 
 /** Options of `GatedDeltaNet`. */
@@ -84,11 +85,41 @@ export class GatedDeltaNet extends Mixer {
     const [qkv, gate, strength, step] = callLinears(layers, x, keys);
     const states = statesOf(this, documents, () => deltaRuleState(heads, keySize, valueSize, x.device));
     const inputs = [qkv, this.#logDecays(step), sigmoid(cast(strength, 'f32'))] as const;
+    if (documents.divided) {
+      const own = this.#byHeads([this.convolution.call(qkv, documents), inputs[1], inputs[2]], documents.divided);
+      return this.down.call(this.#gatedNorm(own, gate), keys);
+    }
     const mixed = overWholeDocuments(documents, inputs, ([rows, logDecays, strengths], whole) => {
       const options = { boundaries: whole.boundaries, keyHeads, keySize, states };
       return gatedDeltaRule(this.convolution.call(rows, whole), logDecays, strengths, options);
     });
     return this.down.call(this.#gatedNorm(mixed, gate), keys);
+  }
+
+  /** A recurrence cannot be cut in time, so each rank runs some heads on all tokens. Spare places repeat the last head. */
+  #byHeads([qkv, logDecays, strengths]: readonly [Tensor, Tensor, Tensor], divided: DividedDocuments): Tensor {
+    const [{ heads, keyHeads, keySize, valueSize }, { ranks, boundaries }] = [this.options, divided];
+    const run = (first: number, length: number): number[] => Array.from({ length }, (_, at) => first + at);
+    const [each, perKey] = [Math.ceil(heads / ranks), heads / keyHeads];
+    const byRank = run(0, ranks).map((rank) => run(rank * each, each).map((head) => Math.min(head, heads - 1)));
+    // Where ranks part the heads of one key, each head takes a copy of it.
+    const sharing = each % perKey === 0 ? perKey : 1;
+    const columns = byRank.flatMap((own) => {
+      const ownKeys = own.filter((_, at) => at % sharing === 0).map((head) => Math.floor(head / perKey));
+      return [
+        ...[0, keyHeads].flatMap((part) => ownKeys.flatMap((key) => run((part + key) * keySize, keySize))),
+        ...own.flatMap((head) => run(2 * keyHeads * keySize + head * valueSize, valueSize)),
+      ];
+    });
+    const pick = (x: Tensor, at: number[]): Tensor =>
+      indexSelect(x, 1, tensor(Int32Array.from(at), { device: x.device }));
+    const inputs = [pick(qkv, columns), pick(logDecays, byRank.flat()), pick(strengths, byRank.flat())];
+    const all = divided.byColumns(inputs, (own) => {
+      const options = { boundaries, keyHeads: each / sharing, keySize };
+      const mixed = gatedDeltaRule(...(own as [Tensor, Tensor, Tensor]), options);
+      return mixed.reshape([mixed.dim(0), each * valueSize]);
+    });
+    return slice(all, 1, 0, heads * valueSize).reshape([all.dim(0), heads, valueSize]);
   }
 
   #logDecays(step: Tensor): Tensor {

@@ -10,6 +10,7 @@ import { scope, Tensor } from '../../tensor/index.js';
 import { concat, indexSelect, slice } from '../../tensor/ops/general.js';
 import type { RowKeys } from '../layers/dropout.js';
 import { type AnyModule, Module } from '../module.js';
+import type { DividedDocuments } from './divided.js';
 import type { GenerationState } from './generation-state.js';
 import type { KeyCache } from './key-cache.js';
 import type { Rotary } from './rotary.js';
@@ -32,6 +33,8 @@ export interface Documents {
   readonly tables?: readonly { readonly rotary: Rotary; readonly angles: Tensor }[];
   /** @internal */
   readonly whole?: WholeDocuments;
+  /** @internal If ranks divide the tokens. */
+  readonly divided?: DividedDocuments;
   /** @internal For a long example: how many tiles this block's feed-forward part runs in, and whether it has a router. */
   readonly tiles?: { readonly count: number; readonly routes: boolean };
 }
@@ -68,7 +71,8 @@ export function batches(module: AnyModule): boolean {
 export abstract class Mixer<Result = Tensor> extends Module<[x: Tensor, documents: Documents], Result> {
   /**
    * A subclass sets this if its rows meet only in `attend` and in mixers that it holds, and it reads neither `boundaries`
-   * nor `state`. Then one call serves all sequences in generation, and a prompt is computed once in training.
+   * nor `state`. Then one call serves all sequences in generation, a prompt is computed once in training, and ranks can
+   * divide the tokens.
    */
   static readonly batches: boolean = false;
 
