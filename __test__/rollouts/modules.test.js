@@ -5,6 +5,7 @@ import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { setTimeout } from 'node:timers/promises';
 import test from 'ava';
+import { RolloutError } from '../../dist/rollouts/episode.js';
 import { HostedModule } from '../../dist/rollouts/modules/hosted-module.js';
 import { Tools, toolSchemasOf } from '../../dist/rollouts/tools.js';
 import { scratchFolder } from '../support/scratch.js';
@@ -116,6 +117,20 @@ test('calls overlap in one process, and only finite numbers are rewards', async 
   );
   for (const [n, shown] of ['null', 'NaN', 'true', "'1'"].entries())
     t.true((await call('odd', { n })).failure.startsWith(`returned ${shown}, but must return a finite number`));
+});
+
+test('a module that no longer loads in a new process fails in the way that lets a run save', async (t) => {
+  const call = hosted(
+    t,
+    `import { writeFileSync } from 'node:fs';
+    export function spoils() {
+      writeFileSync(new URL(import.meta.url), 'throw new Error("no database");');
+      process.exit(1);
+    }`,
+    60,
+  );
+  await call('spoils');
+  await t.throwsAsync(call('spoils'), { instanceOf: RolloutError, message: /was replaced, .*no database/ });
 });
 
 const MISDEEDS = [

@@ -3,6 +3,8 @@
 // holds the thread or ends the process takes the others down with it. So a time-out or a crash counts against a call
 // only where no other can have caused it. Each other call that was under way is made again in a process of its own,
 // and those that had not started go to the next shared one.
+import { messageOf } from '../../native/index.js';
+import { RolloutError } from '../episode.js';
 import { ModuleProcess } from './module-process.js';
 import type { Call, ModuleSetup, Offer, Outcome } from './protocol.js';
 
@@ -24,13 +26,18 @@ export class HostedModule implements Disposable {
     return this.#sharedProcess().offers;
   }
 
+  /** Rejects if a process had to be replaced, and the module no longer loads. A run can then still save. */
   async call(call: Call): Promise<Outcome> {
     const before = this.#cancellations;
     const isWanted = (): boolean => this.#cancellations === before;
-    while (isWanted()) {
-      const attempt = await this.#sharedProcess().attempt(call);
-      if (attempt === 'alone') return await this.#inLane(() => (isWanted() ? this.#alone(call) : CANCELLED));
-      if (attempt !== 'again') return attempt;
+    try {
+      while (isWanted()) {
+        const attempt = await this.#sharedProcess().attempt(call);
+        if (attempt === 'alone') return await this.#inLane(() => (isWanted() ? this.#alone(call) : CANCELLED));
+        if (attempt !== 'again') return attempt;
+      }
+    } catch (error) {
+      throw new RolloutError(`after its process was replaced, ${messageOf(error)}`);
     }
     return CANCELLED;
   }
