@@ -1,5 +1,5 @@
 // `generate --data`, `eval --reward`, and the answers that a supervised run shows.
-import { appendFileSync, existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { appendFileSync, existsSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs';
 import test from 'ava';
 import {
   evaluate,
@@ -26,7 +26,7 @@ import {
   writeModel,
   writeRows,
 } from '../trainer/support.js';
-import { ADDER, asked, CALL, CALLING, distinct, linesOf, scripted } from './support.js';
+import { ADDER, asked, CALL, CALLING, distinct, linesOf, scripted, writeScripted } from './support.js';
 
 const HERE = { inProcess: true, onWarning() {} };
 const YES_OR_NO = { '?': ['y', 'n'], y: '!' };
@@ -53,7 +53,7 @@ test.serial('rows come back in order and as they were spelled, and no file is re
     '{"messages":[{"role":"user","content":"Hi"}],"completion":"bc"}',
   ];
   t.is(readFileSync(given.out, 'utf8'), `${expected.join('\n')}\n`);
-  t.false(existsSync(`${given.out}.partial`));
+  t.deepEqual(readdirSync(at('new')), ['out.jsonl']);
   for (const out of [given.out, given.data])
     await t.throwsAsync(generateRows({ ...given, out }, HERE), { message: /is there already/ });
   const long = { ...given, data: writeRows(at('long.jsonl'), [{ prompt: 'a' }, { prompt: 'a'.repeat(4096) }]) };
@@ -82,7 +82,12 @@ test.serial('what a stopped attempt has written is kept, and a resume gives the 
   await t.throwsAsync(generateRows(given, HERE), { message: /add `resume`/ });
   const other = writeRows(at('other.jsonl'), questions(40).with(5, { prompt: '?' }));
   await t.throwsAsync(generateRows({ ...given, resume: true, data: other }, HERE), { message: /is not of row 6/ });
-  await generateRows({ ...given, resume: true }, HERE);
+  for (const [change, message] of [
+    [{ model: await writeScripted(at('other'), YES_OR_NO, { rms_norm_eps: 0.1 }) }, /the `model` is another/],
+    [{ seed: 1, topK: 1 }, /`topK` was not set, and is 1; `seed` was 0, and is 1/],
+  ])
+    await t.throwsAsync(generateRows({ ...given, resume: true, ...change }, HERE), { message });
+  await generateRows({ ...given, resume: true, cacheTokens: 4096 }, HERE);
   t.deepEqual(linesOf(given.out), whole);
 });
 

@@ -25,6 +25,7 @@ import type { Episode } from '../../rollouts/episode.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { withIoErrors } from '../../support/files.js';
 import { lineWithFields } from '../../support/json-fields.js';
+import { attemptFileOf, attemptOf, checkSameAttempt, writeAttempt } from './attempt.js';
 import { sampleRows } from './sampled-rows.js';
 
 /** What `generateRows` gives. */
@@ -59,11 +60,11 @@ export function checkOut({ out, resume }: GenerateRowsSettings): void {
 
 const rowOf = (examples: Examples, index: number): string => examples.get(index).prompt?.row ?? '{}';
 
-function isLineOf(line: string, row: string, sample: number | undefined): boolean {
+function isLineOf(line: string, row: string): boolean {
   const bare = (json: string) => lineWithFields(json, Object.fromEntries(OWN_FIELDS.map((name) => [name, undefined])));
   try {
-    const written = JSON.parse(line).sample;
-    return bare(line) === bare(row) && (sample === undefined ? written === JSON.parse(row).sample : written === sample);
+    JSON.parse(line);
+    return bare(line) === bare(row);
   } catch {
     return false;
   }
@@ -73,9 +74,9 @@ function isLineOf(line: string, row: string, sample: number | undefined): boolea
 function rowsKept(path: string, examples: Examples, samples: number): number {
   let [lines, bytes, keptBytes] = [0, 0, 0];
   for (const line of wholeLines(path)) {
-    const [index, sample] = [Math.floor(lines / samples), samples > 1 ? lines % samples : undefined];
-    if (index >= examples.length || !isLineOf(String(line), rowOf(examples, index), sample)) {
-      const fix = `give ${option('data')} and ${option('samples')} as before, or remove that file`;
+    const index = Math.floor(lines / samples);
+    if (index >= examples.length || !isLineOf(String(line), rowOf(examples, index))) {
+      const fix = `give ${option('data')} as before, or remove that file`;
       throw badOption(`cannot resume: line ${lines + 1} of ${path} is not of row ${index + 1} of this data; ${fix}`);
     }
     bytes += line.length;
@@ -106,12 +107,17 @@ export async function generateOnRank(
   try {
     await sampleRows(task, signals, {
       activity: 'generating',
-      start(examples) {
+      start(examples, decoder) {
         rows =
           writing(() => {
             checkOut(settings);
-            if (existsSync(partial)) return rowsKept(partial, examples, samples);
+            const attempt = attemptOf(settings, decoder);
+            if (existsSync(partial)) {
+              checkSameAttempt(partial, attempt);
+              return rowsKept(partial, examples, samples);
+            }
             mkdirSync(dirname(partial), { recursive: true });
+            writeAttempt(partial, attempt);
             writeFileSync(partial, '', { flag: 'wx' });
             return 0;
           }) ?? 0;
@@ -130,11 +136,13 @@ export async function generateOnRank(
     writing(() => {
       checkOut({ ...settings, resume: true });
       renameSync(partial, out);
+      rmSync(attemptFileOf(partial), { force: true });
     });
   } catch (error) {
     const message = `${partial} has the first ${counted(rows, 'row')}; add ${option('resume')} to go on from there`;
     if (rows > 0) report({ type: 'note', message });
-    else if (isStarted && group.rank === 0) rmSync(partial, { force: true });
+    else if (isStarted && group.rank === 0)
+      for (const path of [partial, attemptFileOf(partial)]) rmSync(path, { force: true });
     throw error;
   }
   const limit = `${counted(cut, 'completion')} reached ${option('maxNewTokens')} or the model's limit`;

@@ -71,7 +71,7 @@ function checkLengths(examples: Examples, { config: { maxPositions } }: Pretrain
 interface Consumer {
   readonly activity: 'generating' | 'evaluating';
   /** Called before any weights are read. Gives the number of rows that are done already. */
-  start(examples: RunExamples): number;
+  start(examples: RunExamples, decoder: PretrainedDecoder): number;
   /** All ranks get all episodes of the rows from `first` on. */
   take(first: number, episodes: readonly Episode[][], examples: RunExamples): void;
 }
@@ -86,7 +86,7 @@ export async function sampleRows(task: RankTask<SamplingSettings>, signals: Sign
   const reading = { rowForms: PROMPT_FORMS, keepsLongPrompts: true };
   using examples = await readOnAllRanks(decoder, task, 'data', reading);
   checkLengths(examples, decoder);
-  const done = to.start(examples);
+  const done = to.start(examples, decoder);
   report({ type: 'note', message: `${to.activity} on ${describeLayout(mesh, settings)}` });
   chooseKernels(task);
   const model = await withoutTimeout(() => shardDecoder(decoder, mesh, { device }));
