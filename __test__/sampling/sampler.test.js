@@ -4,13 +4,18 @@ import ava from 'ava';
 import {
   generateMany,
   loadDecoder,
+  Mesh,
   memoryUse,
   ops,
   resetPeakMemory,
   Sampler,
   scope,
   setFullTensor,
+  shardDecoder,
+  world,
 } from '../../dist/index.js';
+import { Passes } from '../../dist/models/generation/passes.js';
+import { Scheduler } from '../../dist/models/generation/scheduler.js';
 import { useMetaDevice } from '../../dist/tensor/meta.js';
 import { assertNear, expectedOf, fixturePath, logitsOf, open, packed, variantOf } from '../models/support.js';
 import { range } from '../support/arrays.js';
@@ -26,6 +31,43 @@ async function answer(sampler, prompt, options) {
   const sequence = sampler.open(prompt, { ...HOT, key: [], ...options });
   return await sequence.turn(ON).finally(() => sequence[Symbol.dispose]());
 }
+
+test('sequences that run alone have a pass each, and the same passes when they are computed again', async (t) => {
+  const decoder = await open(t, fixturePath('llama'));
+  const [rows, scheduler] = [rowsOfPasses(decoder), new Scheduler(new Passes(decoder), { runsAlone: true })];
+  const sequences = [0, 1].map((key) => scheduler.open(range(5), { ...HOT, key: [key], maxTokens: 20 }));
+  const passesOfTurn = (some, tokens) => {
+    for (const sequence of some) {
+      let count = 0;
+      sequence.turn({ ...ON, onToken: () => ++count === tokens });
+    }
+    while (scheduler.hasWork) scheduler.step();
+    return rows.splice(0);
+  };
+  t.deepEqual(passesOfTurn(sequences, 2), [4, 1, 1, 1, 1]);
+  for (const sequence of sequences) sequence.append([1, 2]);
+  t.deepEqual(passesOfTurn([sequences[0]], 1), [3]);
+  scheduler.clear();
+  t.deepEqual(passesOfTurn([sequences[1]], 1), [4, 1, 1, 3]);
+  scheduler[Symbol.dispose]();
+});
+
+test('sequences run alone only on the GPUs of a reproducible mesh', async (t) => {
+  const mostRows = async (device, reproducible) => {
+    const decoder = await loadDecoder(fixturePath('llama'), { fromScratch: true, dtype: 'f32' });
+    const meta = useMetaDevice(device);
+    try {
+      const model = shardDecoder(decoder, new Mesh(world(), { reproducible }), { device });
+      const rows = rowsOfPasses(decoder);
+      new Sampler(model).rehearse({ prompts: 1, samples: 3, promptTokens: 1, maxTokens: 2 });
+      return Math.max(...rows);
+    } finally {
+      decoder.dispose();
+      meta[Symbol.dispose]();
+    }
+  };
+  t.deepEqual([await mostRows('cuda', true), await mostRows('cuda', false), await mostRows('cpu', true)], [1, 3, 3]);
+});
 
 for (const name of ['llama', 'lfm2']) {
   test(`${name}: a prompt is computed once for all its samples, and one that ends gives its place to the next`, async (t) => {

@@ -61,7 +61,8 @@ export class Sampler implements Disposable {
       throw new ShardlineError('argument', 'Sampler takes a decoder that is not sharded, or what shardDecoder returns');
     }
     this.#passes = new Passes(model, recordsExperts);
-    this.#scheduler = new Scheduler(this.#passes, limits);
+    const runsAlone = model instanceof ShardedDecoder && model.mesh.reproducible && this.#passes.device !== 'cpu';
+    this.#scheduler = new Scheduler(this.#passes, { ...limits, runsAlone });
     this.#keepsWeights = keepsWeights;
   }
 

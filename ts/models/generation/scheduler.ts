@@ -16,6 +16,8 @@ export interface Limits {
   readonly maxSequences?: number;
   /** A longer text is run in pieces, and a pass takes this many tokens beside those of the sequences that decode. */
   readonly passTokens?: number;
+  /** For kernels that round by their number of rows: a pass takes one piece, and a text that is computed again the same ones. */
+  readonly runsAlone?: boolean;
 }
 
 const CACHE_TOKENS = 32768;
@@ -234,20 +236,22 @@ export class Scheduler implements Host, Disposable {
   /** A text's pieces do not depend on its neighbours, since a family's own mixer may round by them. */
   #nextWork(): Work[] {
     const { cache, batches, isCausal, device } = this.#passes;
-    const { passTokens = USUAL[device].passTokens } = this.#limits;
+    const { passTokens = USUAL[device].passTokens, runsAlone } = this.#limits;
     const work = new Map<Place, Work>();
     let room = passTokens;
     for (const sequence of this.#running) {
       const [place, text, total] = this.#nextText(sequence);
-      const count = Math.min(text.length - place.known, isCausal ? passTokens : Infinity);
+      const isOwn = text === sequence.tokens;
+      const cut = runsAlone && isOwn ? sequence.sampled.find((at) => at > place.known) : undefined;
+      const count = Math.min((cut ?? text.length) - place.known, isCausal ? passTokens : Infinity);
       if (work.has(place) || (count > 1 && count > room && room < passTokens)) continue;
       if (count > 1) room -= count;
-      const [{ state, known }, end, isOwn] = [place, place.known + count, text === sequence.tokens];
+      const [{ state, known }, end] = [place, place.known + count];
       const rows = batches ? place.rowsOf(end, cache, this.#reserved) : undefined;
       const draw = isOwn && end === text.length ? sequence.draw() : undefined;
       const piece = { tokens: text.slice(known, end), state, length: known, total, rows, draw };
       work.set(place, { place, piece, sequence: isOwn ? sequence : undefined });
-      if (!batches) break;
+      if (!batches || runsAlone) break;
     }
     return [...work.values()];
   }

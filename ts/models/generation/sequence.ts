@@ -68,6 +68,8 @@ export class OpenSequence implements Sequence {
   readonly tokens: number[];
   /** The experts of the tokens that have been run, pass by pass. */
   recorded: readonly Int32Array[] = [];
+  /** The places in `tokens` of those that were sampled. */
+  readonly sampled: number[] = [];
   readonly #host: Host;
   #turn: OpenTurn | undefined;
   #isClosed = false;
@@ -138,7 +140,7 @@ export class OpenSequence implements Sequence {
       if (Number.isNaN(logProbability)) {
         throw new ShardlineError('model', "the model's logits are not finite, so its weights have probably diverged");
       }
-      this.tokens.push(token);
+      this.sampled.push(this.tokens.push(token) - 1);
       turn.tokens.push(token);
       turn.logProbabilities.push(logProbability);
       if (turn.options.stopTokens.includes(token)) this.#end('stop');
