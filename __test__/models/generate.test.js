@@ -71,6 +71,12 @@ test('a sample depends on its seed, and each token has a draw of its own', async
   t.deepEqual(sample(decoder, { temperature: 5, topK: 1 }), expectedOf('llama').greedy);
 });
 
+test('a seed gives the sample that it gave in the first release', async (t) => {
+  const decoder = await open(t, fixturePath('llama'));
+  const options = { temperature: 1.5, topK: 12, topP: 0.9, repetitionPenalty: 1.2, seed: 7 };
+  t.deepEqual(sample(decoder, options), [19, 10, 8, 0, 8, 8, 0, 22, 1, 15]);
+});
+
 test('no native memory is left after a whole, a stopped or a failed generation', async (t) => {
   const decoder = await open(t, fixturePath('qwen2_moe'));
   const { live } = memoryUse();
