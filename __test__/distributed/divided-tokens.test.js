@@ -118,33 +118,36 @@ async function objectiveRuns(t) {
     async () => ({ ...sft, out: at('distilled'), objective: 'distill', teacher }),
     async () => (await grpoRun(t, { beta: 0.1, grpoLoss: 'gspo' })).options,
   ];
-  const runs = await Promise.all(sampled(makers, 1).map((make) => make()));
+  const runs = await Promise.all(makers.map((make) => make()));
   return runs.map((options) => ({ ...options, optimizer: 'sgd' }));
 }
 
-test('objectives train and evaluate as in one process, and a stop inside a step resumes undivided', async (t) => {
-  const [alone, ranks] = [await objectiveRuns(t), SWEEPS ? 4 : 2];
-  const layout = { contextParallel: 2, expertParallel: 2, ...SAVE_ALWAYS };
-  const runs = alone.map((options) => ({ ...options, ...layout, out: `${options.out}-divided` }));
-  await launched(t, ranks, { runs });
-  const run = (options) => new sl.Trainer(options, { onWarning() {} }).run(IN_PROCESS);
-  const figuresOf = ({ seconds, tokensPerSecond, peakMemory, ...figures }) => Object.values(figures).flat(2);
-  for (const [at, options] of alone.entries()) {
-    const [{ objective = 'sft', out }, divided] = [options, runs[at].out];
-    await run(options);
-    t.true(distance(divided, out) < 1e-5, objective);
-    const linesOf = (folder) =>
-      [...metricsOf(folder), ...(options.evalData ? evaluationsOf(folder) : [])].map(figuresOf);
-    const numbers = (line) => line.filter((value) => typeof value === 'number');
-    for (const [line, expected] of linesOf(out).entries())
-      assertClose(t, numbers(linesOf(divided)[line]), numbers(expected), `${objective}, line ${line}`, 1e-5);
-    if (objective === 'grpo' && options.device !== 'cuda')
-      t.true(metricsOf(divided).every(({ logprobGap }) => logprobGap === 0));
-  }
-  const resumed = stoppedAt('step-000001-microbatch-1', runs[0].out, `${runs[0].out}-resumed`);
-  await run({ ...alone[0], ...resumed });
-  t.true(distance(resumed.out, alone[0].out) < 1e-5);
-});
+inSweeps(test)(
+  'objectives train and evaluate as in one process, and a stop inside a step resumes undivided',
+  async (t) => {
+    const alone = await objectiveRuns(t);
+    const layout = { contextParallel: 2, expertParallel: 2, ...SAVE_ALWAYS };
+    const runs = alone.map((options) => ({ ...options, ...layout, out: `${options.out}-divided` }));
+    await launched(t, 4, { runs });
+    const run = (options) => new sl.Trainer(options, { onWarning() {} }).run(IN_PROCESS);
+    const figuresOf = ({ seconds, tokensPerSecond, peakMemory, ...figures }) => Object.values(figures).flat(2);
+    for (const [at, options] of alone.entries()) {
+      const [{ objective = 'sft', out }, divided] = [options, runs[at].out];
+      await run(options);
+      t.true(distance(divided, out) < 1e-5, objective);
+      const linesOf = (folder) =>
+        [...metricsOf(folder), ...(options.evalData ? evaluationsOf(folder) : [])].map(figuresOf);
+      const numbers = (line) => line.filter((value) => typeof value === 'number');
+      for (const [line, expected] of linesOf(out).entries())
+        assertClose(t, numbers(linesOf(divided)[line]), numbers(expected), `${objective}, line ${line}`, 1e-5);
+      if (objective === 'grpo' && options.device !== 'cuda')
+        t.true(metricsOf(divided).every(({ logprobGap }) => logprobGap === 0));
+    }
+    const resumed = stoppedAt('step-000001-microbatch-1', runs[0].out, `${runs[0].out}-resumed`);
+    await run({ ...alone[0], ...resumed });
+    t.true(distance(resumed.out, alone[0].out) < 1e-5);
+  },
+);
 
 test('what cannot be divided is refused by name', async (t) => {
   const base = { model: fixturePath('llama'), device: 'cpu', maxLength: 16, ranks: 2, contextParallel: 2 };
