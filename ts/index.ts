@@ -31,6 +31,7 @@ export {
 } from './distributed/loss/loss-context.js';
 export type { ScopedGroup } from './distributed/loss/scoped-group.js';
 export { Mesh, type MeshGroups, type MeshOptions } from './distributed/mesh.js';
+export type { Offload } from './distributed/sharding/offload.js';
 export { type ShardedModel, type ShardOptions, shard } from './distributed/sharding/sharding.js';
 export type { TrainerCallbacks } from './jobs/callbacks.js';
 export { type CheckpointSummary, inspectCheckpoint } from './jobs/inspect.js';

@@ -1,8 +1,10 @@
 // Small runs for comparing plans with measurements. Each shape makes other terms the largest.
+
 import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
 import { loadDecoder, saveDecoder } from '../../dist/index.js';
+import { asFlags, messageOf } from '../../dist/native/index.js';
 import { seededRandom } from '../support/seeded-random.js';
 import { writeRows } from '../trainer/support.js';
 
@@ -123,3 +125,16 @@ export async function writeCases(folder, ranks, count, seed) {
   }
   return cases;
 }
+
+/** Flags as a remedy spells them. */
+export const optionsOf = (flags) =>
+  Object.fromEntries(
+    flags
+      .split(/ ?--/)
+      .slice(1)
+      .map((flag) => flag.replace(/-(\w)/g, (_, letter) => letter.toUpperCase()).split(' '))
+      .map(([name, value = true]) => [name, value]),
+  );
+
+/** The flags of each way to fit that an error names. */
+export const adviceIn = (error) => asFlags(messageOf(error)).match(/(?<=with )--.*?(?= and | on | \(|, or |$)/g);

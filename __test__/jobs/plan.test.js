@@ -13,7 +13,7 @@ import { runRanks } from '../support/ranks.js';
 import { scratchFolder } from '../support/scratch.js';
 import { inSweeps, SWEEPS } from '../support/sweeps.js';
 import { assertFails, cli, flagsOf, tinyRun, writeRows } from '../trainer/support.js';
-import { writeCases, writeConfig } from './plan-cases.js';
+import { optionsOf, writeCases, writeConfig } from './plan-cases.js';
 
 const GIB = 2 ** 30;
 const MEASURER = new URL('plan-measure.js', import.meta.url).href;
@@ -162,12 +162,6 @@ sweepTest(
 
 test('each way to fit is true, and has no flag to spare', async (t) => {
   const options = { model: llama(t, SHALLOW), device: 'cpu', ranks: 2, memory: 4 };
-  const optionsOf = (flags) =>
-    flags
-      .split(/ ?--/)
-      .slice(1)
-      .map((flag) => flag.replace(/-(\w)/g, (_, letter) => letter.toUpperCase()).split(' '))
-      .map(([name, value = true]) => [name, value]);
   const { fits, remedies } = await plan(options);
   t.false(fits);
   t.deepEqual(
@@ -178,7 +172,7 @@ test('each way to fit is true, and has no flag to spare', async (t) => {
     // With room to spare, a plan does not search for flags of its own.
     const fitsWith = async (changes) =>
       (await plan({ ...options, hosts, memory: 1000, ...Object.fromEntries(changes) })).needed <= options.memory * GIB;
-    const changes = optionsOf(flags);
+    const changes = Object.entries(optionsOf(flags));
     t.true(await fitsWith(changes), flags);
     for (const left of changes.filter(([name]) => !(hosts && name === 'ranks')))
       t.false(await fitsWith(changes.filter((change) => change !== left)), `${flags} without ${left}`);

@@ -7,6 +7,8 @@ export type DeviceName = 'cpu' | 'cuda';
 export type Numbers = number[] | Float64Array;
 /** A download that is under way. */
 export type DownloadHandle = number & { readonly brand: unique symbol };
+/** A copy between the CPU and the GPU that is under way. */
+export type TransferHandle = number & { readonly brand: unique symbol };
 /** The addon's side of a `Tokenizer`. */
 export type OpenTokenizer = { readonly brand: unique symbol };
 export type NativeGroup = { readonly brand: unique symbol };

@@ -25,6 +25,7 @@ export const GPU_SUITES = {
     'cuda/{grpo,nccl,nccl-alone,traffic,training}',
   ]),
   'weights and gradients kept whole': suite(['trainer/keep-whole'], {}, ['--match=each mode*', '--match=skipped*']),
+  offload: suite(['cuda/offload']),
   'every family with every feature': suite(['models/features']),
   'every objective': sample(['objectives/built-ins'], { SHARDLINE_TEST_SWEEPS: '0' }),
   sampling: suite(['sampling/{families,ranks}', 'cuda/sampling']),
@@ -55,6 +56,10 @@ export const QUICK_SUITES = [
       (title) => `--match=${title}`,
     ),
   ),
-  sample(['cuda/{device,experts,nccl,records,sampling,traffic,trials,versions}', 'optim/optimizer', 'models/families']),
+  sample([
+    'cuda/{device,experts,nccl,offload,records,sampling,traffic,trials,versions}',
+    'optim/optimizer',
+    'models/families',
+  ]),
   sample(['cuda/training'], {}, ['--match=on 2 ranks*', '--match=by default*']),
 ];

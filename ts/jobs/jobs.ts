@@ -27,6 +27,7 @@ import { withTemplate } from '../run/chat-settings.js';
 import type { TrainResult } from '../run/outcome.js';
 import { optionsOfCheckpoint, precisionOfRun, rememberedOptions, storedOptions } from '../run/resume/stored-options.js';
 import { checkUsable } from '../run/run-folder.js';
+import { adviseOn } from './plan/warning.js';
 import {
   type Job,
   type JobRequest,
@@ -180,7 +181,12 @@ async function start(request: JobRequest, given: EvalOptions, options: JobOption
   const job = { kind, settings: { ...pinned, precision }, modelFolder, registeredType, awaited: awaited.types } as Job;
   const listener = { onEvent, handled: awaited.handled };
   if (!group) signals.throwIfAborted();
-  return await (isRank ? runOnThisRank(job, listener, signals) : runWithRestarts(job, ranks, listener, signals));
+  try {
+    return await (isRank ? runOnThisRank(job, listener, signals) : runWithRestarts(job, ranks, listener, signals));
+  } catch (error) {
+    if (job.kind === 'train') await adviseOn(error, job.settings, modelFolder, ranks);
+    throw error;
+  }
 }
 
 export async function train(options: TrainOptions, hooks: JobOptions = {}): Promise<TrainResult> {

@@ -183,7 +183,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
 
   /** A plan shares nothing, since its tokens are made up and it looks for the worst case. */
   #sharingLayout({ tokens, boundaries, groups, experts }: DecoderInput): Layout | undefined {
-    if (!groups?.some((count) => count > 1) || isMeta(this.head.weight.shard.device)) return undefined;
+    if (!groups?.some((count) => count > 1) || isMeta(this.head.weight.device)) return undefined;
     const isExact = (module: AnyModule): boolean =>
       module instanceof Mixer
         ? batches(module) && module.isCausal
@@ -194,7 +194,7 @@ export class Decoder extends Module<[input: DecoderInput, aroundLayer?: (call: L
 
   #documentsOf(layout: Layout, { random, experts }: DecoderInput): Documents & { positions: Tensor } {
     const [{ tokens, boundaries, wholeBoundaries, lengths, sources }, { maxPositions }] = [layout, this.config];
-    const { device } = this.head.weight.shard;
+    const { device } = this.head.weight;
     const places = positionsOf(boundaries, tokens.length, wholeBoundaries);
     if (this.input.positions && places.some((place) => place >= maxPositions)) {
       throw new ShardlineError('index', `a document is longer than the model's ${maxPositions} positions; shorten it`);

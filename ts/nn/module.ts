@@ -1,6 +1,7 @@
 import { inspect } from 'node:util';
 import { checkOptions, ShardlineError } from '../native/index.js';
 import { recompute, scope, type Tensor } from '../tensor/index.js';
+import { recomputeOffloaded } from '../tensor/recompute.js';
 import { membersOf } from './members.js';
 import { type DeviceChoice, Parameter } from './parameter.js';
 import { printModule } from './print.js';
@@ -25,6 +26,8 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
   training = true;
   /** Whether the backward pass runs this module again, in place of keeping its activations. */
   recomputes = false;
+  /** @internal Whether, if it recomputes on a GPU, its first argument waits on the host. */
+  offloadsInput = false;
   /** @internal */
   [INTERCEPTOR]: Interceptor | undefined;
 
@@ -33,8 +36,9 @@ export abstract class Module<Args extends unknown[] = [Tensor], Result = Tensor>
 
   /** Runs `forward`, and frees the tensors that it made and did not return. */
   call(...args: Args): Result {
+    const again = this.offloadsInput ? recomputeOffloaded : recompute;
     return this.withParameters(() =>
-      this.recomputes ? recompute((...given: Args) => this.forward(...given), ...args) : this.forward(...args),
+      this.recomputes ? again((...given: Args) => this.forward(...given), ...args) : this.forward(...args),
     );
   }
 

@@ -63,6 +63,8 @@ export interface Placement {
   ranks?: number;
   counted?: boolean;
   reproducible?: boolean;
+  /** For a GPU's parameter: keeps the shard on the host. With 'optimizer', the GPU keeps a copy. */
+  offload?: 'optimizer' | 'weights';
 }
 
 /** Options of `Parameter`. */
@@ -85,6 +87,7 @@ interface Placed {
   readonly whole: Tensor | undefined;
   /** That of `shard` and `whole`. */
   readonly version: Version;
+  shardOnGpu?: Tensor;
 }
 
 /** From this many elements on, as in a vocabulary's table, a second copy of a gradient shows in a step's peak. */
@@ -167,6 +170,27 @@ export class Parameter implements Disposable {
     const { shard } = this.#require();
     activeRegion()?.willRead(shard);
     return shard;
+  }
+
+  /** @internal Where it is computed with. */
+  get device(): Device {
+    return this.isOffloaded ? 'cuda' : this.#require().shard.device;
+  }
+
+  /** @internal Whether `shard` and the gradient are on the host, though it is computed with on the GPU. */
+  get isOffloaded(): boolean {
+    return this.#placement.offload !== undefined;
+  }
+
+  /** @internal A copy of an offloaded shard that lasts until the values change. */
+  get shardOnGpu(): Tensor | undefined {
+    return this.#require().shardOnGpu;
+  }
+
+  /** @internal Takes the tensor over. */
+  set shardOnGpu(copy: Tensor | undefined) {
+    this.shardOnGpu?.dispose();
+    this.#require().shardOnGpu = copy?.keep();
   }
 
   /** @internal The gathered values while the parameter's unit runs. */
@@ -268,17 +292,18 @@ export class Parameter implements Disposable {
   place(placement: Placement): void {
     const { seed = 0, device: choice, rows = this.rows, rank = 0, ranks = 1, counted = true, reproducible } = placement;
     const device =
-      typeof choice === 'function' ? choice(this) : (choice ?? this.#placed?.shard.device ?? defaultDevice());
+      typeof choice === 'function' ? choice(this) : (choice ?? (this.#placed ? this.device : defaultDevice()));
+    const offload = device === 'cuda' ? placement.offload : undefined;
     const rowSize = sizeOf(this.shape.slice(1));
     const localShape = rows ? [rows.count, ...this.shape.slice(1)] : this.shape;
     const shardSize = Math.ceil(sizeOf(localShape) / ranks);
     const offset = Math.min(rank * shardSize, sizeOf(localShape));
     const length = Math.min(shardSize, sizeOf(localShape) - offset);
     const region = { start: (rows?.first ?? 0) * rowSize + offset, length, counted };
-    const shard = scope(() => noGrad(() => this.#makeShard(region, shardSize, seed, device)));
-    this.#placement = { seed, device, rows, rank, ranks, counted, reproducible };
+    const shard = scope(() => noGrad(() => this.#makeShard(region, shardSize, seed, offload ? 'cpu' : device)));
+    this.#placement = { seed, device, rows, rank, ranks, counted, reproducible, offload };
     this.#isSharded = placement.ranks !== undefined;
-    this.#adopt(shard, region, localShape, ranks === 1, 'sharding');
+    this.#adopt(shard, region, localShape, ranks === 1 && !offload, 'sharding');
   }
 
   /** @internal Takes over `shard`, of any storage type, in place of this rank's own. */
@@ -298,12 +323,13 @@ export class Parameter implements Disposable {
   standIn(shard: Tensor): Disposable {
     const [own, gathered, kept] = [this.#require(), this.#gathered, this.#kept];
     const whole = own.whole && shard.view(0, own.localShape).keep();
-    this.#placed = { ...own, shard, whole, version: new Version(this) };
+    this.#placed = { ...own, shard, whole, version: new Version(this), shardOnGpu: undefined };
     this.#gathered = this.#kept = undefined;
     return {
       [Symbol.dispose]: () => {
         whole?.dispose();
         this.#kept?.dispose();
+        this.#placed?.shardOnGpu?.dispose();
         [this.#placed, this.#gathered, this.#kept] = [own, gathered, kept];
       },
     };
@@ -315,7 +341,7 @@ export class Parameter implements Disposable {
     const shard = before.detach().keep();
     const whole = (wholeBefore?.disposed ? before.view(0, localShape) : wholeBefore?.detach())?.keep();
     this.version.overwrite(by);
-    this.kept = undefined;
+    this.kept = this.shardOnGpu = undefined;
     before.dispose();
     wholeBefore?.dispose();
     const version = new Version(this);
@@ -354,6 +380,7 @@ export class Parameter implements Disposable {
     this.#placed?.version.replace(by);
     this.#placed?.shard.dispose();
     this.#placed?.whole?.dispose();
+    this.#placed?.shardOnGpu?.dispose();
     this.#placed = this.kept = undefined;
   }
 
@@ -363,12 +390,13 @@ export class Parameter implements Disposable {
     const version = shard.version ?? new Version(this);
     version.resume();
     shard.version = version;
-    const [{ shape, device }, { reproducible }] = [shard, this.#placement];
+    const [{ shape }, { reproducible }] = [shard, this.#placement];
+    const device = this.isOffloaded ? 'cuda' : shard.device;
     const dtype = this.#dtype === 'f64' ? 'f64' : 'f32';
     const leaf: Leaf = {
       shape,
       dtype,
-      device,
+      device: shard.device,
       takesWholeTerms: takesWholeTerms(device, this.size, reproducible),
       startsFromZero: reproducible,
     };

@@ -21,7 +21,7 @@ export async function openRollouts(
     return undefined;
   }
   // On the CPU the training pass has the sampler's bits, and so its experts.
-  const recordsExperts = preparation.model.model.head.weight.shard.device !== 'cpu';
+  const recordsExperts = preparation.model.model.head.weight.device !== 'cpu';
   const keepsWeights = settings.keepWhole === 'none' ? false : undefined;
   return await Rollouts.open(preparation, { ...withDefaults(settings), recordsExperts, keepsWeights });
 }

@@ -73,7 +73,7 @@ export class Microbatch {
     });
     this.batch = joinExamples(found);
     this.isTraining = setup.isTraining;
-    this.device = setup.model.model.head.weight.shard.device;
+    this.device = setup.model.model.head.weight.device;
     this.#setup = setup;
   }
 

@@ -136,7 +136,8 @@ export class Accumulator extends Owned {
     const { leaf, wholeLeaf, trainable, placement } = parameter;
     if (!this.#sums || !trainable || leaf.takesWholeTerms || this.lossScale !== 1) return undefined;
     const { sums, unreduced } = this.#sums;
-    const [holder, edge] = (placement.ranks ?? 1) === 1 ? [sums, leaf] : [unreduced, wholeLeaf];
+    const isDirect = (placement.ranks ?? 1) === 1 && !parameter.isOffloaded;
+    const [holder, edge] = isDirect ? [sums, leaf] : [unreduced, wholeLeaf];
     if (holder.peek(edge)?.dtype !== 'f32') return undefined;
     detachSnapshotsFromGradients();
     this.#isAhead = true;

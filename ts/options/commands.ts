@@ -63,6 +63,12 @@ export const PLAN_SCHEMA = z.strictObject({
       help: 'plan for hosts, or GPUs, of this much memory',
       defaultText: "this machine's",
     },
+    hostMemory: {
+      type: positive.optional(),
+      value: 'GIB',
+      help: `the memory of a host with GPUs, for ${option('offload')}`,
+      defaultText: `this machine's, or with ${option('memory')} enough`,
+    },
   }),
 });
 

@@ -1,9 +1,10 @@
 // Where and how fast a job runs, and what a run writes.
 import { z } from 'zod';
 import { KEEP_WHOLE } from '../distributed/sharding/keep-whole.js';
+import { OFFLOADS } from '../distributed/sharding/offload.js';
 import { option } from '../native/option-names.js';
 import { runOptions } from './declaration.js';
-import { oneOf, positive, text, toggle, wholeFrom } from './option-types.js';
+import { listOf, oneOf, positive, text, toggle, wholeFrom } from './option-types.js';
 
 const WHERE = 'Where and how fast';
 
@@ -98,6 +99,18 @@ export const BACKWARD_OPTIONS = runOptions(WHERE, {
     role: 'layout',
     help: "compute each block's activations again in the backward pass, to save memory",
     otherNames: ['gradient_checkpointing activation_checkpointing disable_gradient_checkpointing'],
+  },
+  offload: {
+    type: listOf(oneOf(...OFFLOADS)).optional(),
+    role: 'layout',
+    value: 'A,B',
+    help: "what a GPU keeps in the host's memory: any of activations, optimizer and weights",
+    otherNames: [
+      [
+        'activation_offloading cpu_offload fsdp_offload_params offload_optimizer offload_param',
+        'which lists what goes to the host',
+      ],
+    ],
   },
   keepWhole: {
     type: oneOf('auto', ...KEEP_WHOLE).default('auto'),

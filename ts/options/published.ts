@@ -243,6 +243,8 @@ export interface TrainOptions extends EvalOptions {
   allowChanges?: boolean;
   /** Compute each block's activations again in the backward pass, to save memory. */
   recompute?: boolean;
+  /** What a GPU keeps in the host's memory: any of activations, optimizer and weights. */
+  offload?: readonly ('activations' | 'optimizer' | 'weights')[];
   /**
    * What each rank keeps whole between microbatches, to send less; auto takes what fits on a GPU, and none on the CPU
    * (default: 'auto').

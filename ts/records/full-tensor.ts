@@ -75,10 +75,10 @@ function gather(
   dtype: DType,
 ): Tensor {
   checkCopies(caller, group, unshardedCopies(parameter, byRank, [[what, part]]));
-  const { shape, region, shard, path, size } = parameter;
+  const { shape, region, shard, path, size, isOffloaded } = parameter;
   const join = (counted: boolean, over?: Group): Tensor => {
     const own = part ?? new Tensor(native.full([region.length], 0, dtype, shard.device));
-    return unshard(own, { shape, region: { ...region, counted } }, over, `${caller} of ${path}`);
+    return unshard(own, { shape, region: { ...region, counted }, isOffloaded }, over, `${caller} of ${path}`);
   };
   if (!group || byRank.every(({ length, counted }) => counted && length === size)) return join(true);
   return abandonOnError(group, () =>

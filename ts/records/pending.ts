@@ -101,6 +101,6 @@ export function readPending(
   if (ownFile === undefined) return { shard: readSum(record, [...gradients, ...byRank], parameter) };
   const own = byRank.find(({ pieces }) => pieces[0]?.[0] === ownFile);
   const [start, length] = wholeRangeOf(parameter);
-  const whole = own && record.readRange(own, { start, length, device: parameter.shard.device });
+  const whole = own && record.readRange(own, { start, length, device: parameter.device });
   return { shard: readSum(record, gradients, parameter), whole };
 }

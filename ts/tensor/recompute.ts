@@ -1,9 +1,10 @@
 import { ShardlineError } from '../native/index.js';
 import { isRecording, withRecording } from './grad-mode.js';
 import type { Leaf, Node, Recomputation, SavedTensors } from './graph.js';
+import { Shelf } from './offload.js';
 import { ExpertCounts } from './ops/support/expert-counts.js';
 import { scope } from './ownership.js';
-import { Tensor } from './tensor.js';
+import { isFloat, Tensor } from './tensor.js';
 import type { Version } from './version.js';
 
 /*
@@ -30,7 +31,11 @@ function mapTensors<T>(value: T, change: (tensor: Tensor) => Tensor): T {
   return Object.fromEntries(Object.entries(value).map(([key, part]) => [key, mapTensors(part, change)])) as T;
 }
 
-const replayable = (tensor: Tensor): Tensor => tensor.detach().track(tensor.needsGradient ? REPLAYED : undefined);
+const replayable = (tensor: Tensor, like = tensor): Tensor =>
+  tensor.detach().track(like.needsGradient ? REPLAYED : undefined);
+
+/** Whether a tensor goes on the shelf, if there is one. */
+type Shelves = (tensor: Tensor) => boolean;
 
 let active: Region | undefined;
 
@@ -40,6 +45,8 @@ class Region implements Recomputation {
   replaying = false;
   readonly versions: Set<Version>;
   readonly #outer: Region | undefined;
+  /** Where the first argument and the reused results wait, if not on their GPU. */
+  readonly #shelf: Shelf | undefined;
   /** Those that wait for their inputs. */
   readonly #inner: Region[] = [];
   readonly #nodes: Node[] = [];
@@ -50,8 +57,9 @@ class Region implements Recomputation {
   #refills = false;
   #references = 0;
 
-  constructor(outer?: Region) {
+  constructor(outer?: Region, shelf?: Shelf) {
     this.#outer = outer;
+    this.#shelf = outer ? outer.#shelf : shelf;
     this.versions = outer?.versions ?? new Set();
     if (outer) outer.#inner.push(this);
   }
@@ -59,8 +67,10 @@ class Region implements Recomputation {
   run<A extends unknown[], R>(body: (...args: A) => R, args: A): R {
     const release = this.retain();
     try {
-      if (!this.#outer) this.#prepare(body, args);
-      return this.#enter(() => body(...args));
+      if (!this.#outer) this.#prepare(body, args, (tensor) => tensor === args[0]);
+      const result = this.#enter(() => body(...args));
+      if (!this.#outer) this.#shelf?.close();
+      return result;
     } finally {
       release();
     }
@@ -104,6 +114,7 @@ class Region implements Recomputation {
 
   replay(): void {
     if (!this.#again) this.#outer?.replay();
+    this.#shelf?.restore();
     this.#refills = true;
     try {
       scope(() => void this.#runAgain(this.#again as () => unknown));
@@ -127,12 +138,12 @@ class Region implements Recomputation {
       return mapTensors(this.#reused[this.#nextReused++] as T, replayable);
     }
     const result = this.#enter(compute, true);
-    this.#reused.push(this.#hold(result));
+    this.#reused.push(this.#hold(result, ({ dtype }) => isFloat(dtype)));
     return result;
   }
 
-  #prepare<A extends unknown[]>(body: (...args: A) => unknown, args: A): void {
-    const held = this.#hold(args);
+  #prepare<A extends unknown[]>(body: (...args: A) => unknown, args: A, shelves?: Shelves): void {
+    const held = this.#hold(args, shelves);
     this.#again = () => body(...held);
   }
 
@@ -151,10 +162,11 @@ class Region implements Recomputation {
     }
   }
 
-  #hold<T>(value: T): T {
+  #hold<T>(value: T, shelves?: Shelves): T {
     return mapTensors(value, (tensor) => {
       this.willRead(tensor);
-      const held = replayable(tensor).keep();
+      using standIn = tensor.device === 'cuda' && shelves?.(tensor) ? this.#shelf?.put(tensor) : undefined;
+      const held = replayable(standIn ?? tensor, tensor).keep();
       this.#held.push(held);
       return held;
     });
@@ -165,6 +177,7 @@ class Region implements Recomputation {
     const waiting = this.#outer ? this.#outer.#inner : [];
     if (waiting.includes(this)) return;
     this.#dropHeld();
+    if (!this.#outer) this.#shelf?.dispose();
     for (const region of this.#inner.splice(0)) region.#dropHeld();
   }
 
@@ -183,6 +196,11 @@ class Region implements Recomputation {
  */
 export function recompute<A extends unknown[], R>(body: (...args: A) => R, ...args: A): R {
   return scope(() => (isRecording() && !active ? new Region().run(body, args) : body(...args)));
+}
+
+/** Like `recompute`, but on a GPU the first argument waits in the host's memory, as do the results of collectives. */
+export function recomputeOffloaded<A extends unknown[], R>(body: (...args: A) => R, ...args: A): R {
+  return scope(() => (isRecording() && !active ? new Region(undefined, new Shelf()).run(body, args) : body(...args)));
 }
 
 /**

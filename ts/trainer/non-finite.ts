@@ -109,7 +109,7 @@ export function exportFault(on: ModelOnMesh, settings: ResultSettings): string |
     const context = mesh.lossContext();
     const atHead = ({ hidden, head, softcap }: HeadInput): void => probe.logits(capped(linear(hidden, head), softcap));
     model.run(context, probe.input, atHead, { layer: probe.layer });
-    context.complete(tensor(0, { device: model.model.head.weight.shard.device }), 0);
+    context.complete(tensor(0, { device: model.model.head.weight.device }), 0);
   });
   return exchangeJson(mesh.world, 'what the probe found', probe.fault ?? null).find(Boolean) ?? undefined;
 }

@@ -120,6 +120,15 @@ unsafe fn cuMemHostAlloc(pointer: *mut *mut c_void, bytes: usize, _flags: c_uint
     Ok(())
 }
 
+fn cuMemHostRegister_v2(pointer: *mut c_void, bytes: usize, _flags: c_uint) -> Outcome {
+    let (new, machine) = (pointer as usize..pointer as usize + bytes, &mut *machine()?);
+    require!(!new.is_empty(), CUDA_ERROR_INVALID_VALUE, "no bytes to pin");
+    let is_new = machine.pinned.iter().all(|old| old.end <= new.start || new.end <= old.start);
+    require!(is_new, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, "a part of this range is pinned already");
+    machine.pinned.push(new);
+    Ok(())
+}
+
 /// Pinned memory is read or written only when the copy runs.
 fn queue_copy(host: usize, device: usize, bytes: usize, stream: CUstream, is_upload: bool) -> Outcome {
     let mut machine = machine()?;
@@ -159,7 +168,7 @@ fn recorded(machine: &mut Machine, event: CUevent) -> Outcome<&mut Option<Positi
 
 fn cuStreamWaitEvent(stream: CUstream, event: CUevent, _flags: c_uint) -> Outcome {
     let machine = &mut *machine()?;
-    let position = *recorded(machine, event)?;
+    let position = recorded(machine, event)?.filter(|_| !SETTINGS.lost_waits);
     position.map_or(Ok(()), |position| machine.push(stream as usize, Item::Wait(position)))
 }
 

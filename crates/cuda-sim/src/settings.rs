@@ -14,6 +14,8 @@ pub struct Settings {
     /// The name of a kind of NCCL call whose results go wrong on the last rank, and from how many bytes on.
     pub bad_call: String,
     pub bad_bytes: usize,
+    /// Plants a bug in the caller: no stream waits for another.
+    pub lost_waits: bool,
     /// Checks calls, but runs no work and touches no memory, so that a large model's host side can be measured.
     pub dry: bool,
     /// How many seconds a wait for NCCL may last before it counts as a deadlock.
@@ -35,6 +37,7 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| Settings {
     cuda: variable("CUDA", 13_000) as i32,
     bad_call: std::env::var("SHARDLINE_SIM_BAD_CALL").unwrap_or_default(),
     bad_bytes: variable("BAD_BYTES", 1) as usize,
+    lost_waits: variable("LOST_WAITS", 0) != 0,
     dry: variable("DRY", 0) != 0,
     patience: variable("PATIENCE", 300),
 });

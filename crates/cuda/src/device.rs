@@ -3,13 +3,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use shardline_core::gemm::Batch;
-use shardline_core::{DType, Device, Download, Error, MemoryUse, Result, Tensor};
+use shardline_core::{DType, Device, Download, Error, MemoryUse, Result, Tensor, ensure};
 
 use crate::allocator::Allocator;
 use crate::blas::Cublas;
 use crate::gpu::Context;
 use crate::launch::{Arguments, Grid, Kernels};
 use crate::staging::Staging;
+use crate::transfers::{Transfer, Transfers};
 use crate::trials::{self, Choices, Job, Kernel};
 use crate::{GpuInfo, Stream, compiler, lock};
 
@@ -38,6 +39,8 @@ struct Gpu {
     multiprocessors: usize,
     compute: Stream,
     staging: Staging,
+    /// Made at the first transfer, which most runs never have.
+    transfers: OnceLock<Result<Transfers>>,
     /// Without `wgmma`, and with it.
     kernels: [Mutex<Kernels>; 2],
     /// Made at the first matmul, since cuBLAS is slow to start.
@@ -77,7 +80,8 @@ impl Cuda {
             let staging = Staging::new(compute)?;
             let kernels = [false, true].map(|wgmma| Mutex::new(Kernels::new(context, info.clone(), wgmma)));
             let (visible, multiprocessors) = (gpus.len(), info.multiprocessors);
-            let gpu = Gpu { visible, multiprocessors, compute, staging, kernels, cublas: Mutex::new(None) };
+            let (transfers, cublas) = Default::default();
+            let gpu = Gpu { visible, multiprocessors, compute, staging, transfers, kernels, cublas };
             Ok(Self::new(&info.name, info.capability, info.memory, Some(info), Some(gpu)))
         };
         INSTANCE.get_or_init(open).as_ref().map_err(Clone::clone)
@@ -129,6 +133,19 @@ impl Cuda {
 
     pub fn synchronize(&self) -> Result<()> {
         self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.staging.synchronize()).and_then(|()| self.check_sound())
+    }
+
+    /// Starts a copy from a CPU tensor to one of this device, or the other way.
+    pub fn start_transfer(&self, source: &Tensor, target: &Tensor) -> Result<Transfer> {
+        let (from, to) = (source.device(), target.device());
+        let crosses = from.is_host() != to.is_host() && [from, to].iter().all(|one| one.is_meta() == self.is_meta());
+        ensure!(crosses, Device, "a transfer is between the CPU and a GPU, not {} and {}", from.name(), to.name());
+        let is_alike = source.dtype() == target.dtype() && source.len() == target.len();
+        ensure!(is_alike, Shape, "{source:?} cannot be transferred to {target:?}");
+        self.check_sound()?;
+        target.set_bounds(None);
+        let Some(gpu) = &self.gpu else { return Ok(Transfer { ended: None, _held: [source.clone(), target.clone()] }) };
+        gpu.transfers.get_or_init(|| Transfers::new(gpu.compute)).as_ref().map_err(Clone::clone)?.start(source, target)
     }
 
     /// The bytes that further tensors could take now.

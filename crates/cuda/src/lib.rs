@@ -17,12 +17,14 @@ pub mod launch;
 mod staging;
 mod stream;
 mod suitability;
+mod transfers;
 pub mod trials;
 
 pub use counters::Counters;
 pub use device::Cuda;
 pub use gpu::GpuInfo;
 pub use stream::{Fence, Stream};
+pub use transfers::Transfer;
 
 /// State behind these locks is whole between statements, so a panic elsewhere leaves it usable.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -18,12 +18,12 @@ static CPU: LazyLock<core::Result<&'static Cpu>> = LazyLock::new(|| {
 static META_CPU: LazyLock<core::Result<&'static Cpu>> = LazyLock::new(|| CPU.clone()?.start_meta(1));
 
 thread_local! {
-    /// The name that means a meta device for now.
-    static META: RefCell<Option<DeviceName>> = RefCell::default();
+    /// The names that mean a meta device for now.
+    static META: RefCell<Vec<DeviceName>> = RefCell::default();
 }
 
 pub fn is_meta(name: &str) -> bool {
-    META.with_borrow(|meta| meta.as_deref() == Some(name))
+    META.with_borrow(|meta| meta.iter().any(|one| one == name))
 }
 
 pub fn cpu() -> core::Result<&'static Cpu> {
@@ -38,27 +38,31 @@ pub fn device(name: &str) -> core::Result<DeviceRef> {
     }
 }
 
-/// Makes `name` mean its meta device, with a fresh peak and no limit, until `leaveMeta`.
+/// Makes each of `names` mean its meta device, with a fresh peak and no limit, until `leaveMeta`.
 #[napi]
-pub fn enter_meta(name: DeviceName) -> Result<()> {
+pub fn enter_meta(names: Vec<DeviceName>) -> Result<()> {
     guard(|| {
-        ensure!(META.with_borrow(Option::is_none), Device, "a meta device is in use already; dispose of it first");
-        match name.as_str() {
-            "cpu" => META_CPU.clone()?.set_threads(cpu()?.pool().threads()),
-            "cuda" => shardline_ops::declare_jobs().and_then(|()| Cuda::meta().release_unused_memory()),
-            other => device(other).map(drop),
-        }?;
-        META.set(Some(name.clone()));
-        let meta = device(&name)?;
-        meta.set_memory_limit(usize::MAX);
-        meta.reset_peak_memory();
+        ensure!(META.with_borrow(Vec::is_empty), Device, "a meta device is in use already; dispose of it first");
+        for name in &names {
+            match name.as_str() {
+                "cpu" => META_CPU.clone()?.set_threads(cpu()?.pool().threads()),
+                "cuda" => shardline_ops::declare_jobs().and_then(|()| Cuda::meta().release_unused_memory()),
+                other => device(other).map(drop),
+            }?;
+        }
+        META.set(names.clone());
+        for name in &names {
+            let meta = device(name)?;
+            meta.set_memory_limit(usize::MAX);
+            meta.reset_peak_memory();
+        }
         Ok(())
     })
 }
 
 #[napi]
 pub fn leave_meta() {
-    META.set(None);
+    META.set(Vec::new());
 }
 
 /// The cores that this process may use. Unlike Node's count, it heeds a container's quota on every version.

@@ -12,3 +12,4 @@ mod numbered;
 pub mod ops;
 pub mod optim;
 pub mod tensors;
+pub mod transfers;

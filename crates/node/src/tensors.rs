@@ -38,6 +38,12 @@ pub fn read_bytes(handle: Handle, mut into: Uint8Array) -> Result<()> {
     guard(|| tensor(handle)?.read_bytes(unsafe { into.as_mut() }))
 }
 
+/// A tensor of unspecified content.
+#[napi]
+pub fn allocate(shape: Vec<f64>, dtype: DTypeName, on: DeviceName) -> Result<Handle> {
+    guard(|| Tensor::empty(device(&on)?, &sizes("a dimension", &shape)?, dtype.parse()?).map(register))
+}
+
 /// A tensor without memory, until `refillStorage` gives it some.
 #[napi]
 pub fn unfilled(shape: Vec<f64>, dtype: DTypeName, on: DeviceName) -> Result<Handle> {

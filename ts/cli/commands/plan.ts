@@ -50,13 +50,14 @@ function describeRun({
   ];
 }
 
-function describeMemory({ tensors, largest, tensorPeak, process, peak, device, sent }: Plan): string[] {
+function describeMemory({ tensors, largest, tensorPeak, process, peak, device, sent, offloaded }: Plan): string[] {
   return [
     `${(device === 'cuda' ? 'GPU memory of a rank' : 'Memory of a rank').padEnd(22)}at the peak      at most`,
     ...Object.entries(TERMS).map(([term, name]) => row(name, tensors[term as Term], cell(largest[term as Term]))),
     row('all tensors', tensorPeak),
     row('process overhead', process),
     row('peak', peak),
+    ...(offloaded > 0 ? [row('offloaded', offloaded, "in the host's memory")] : []),
     ...(sent.experts > 0 ? ['This is for balanced routers. A rank whose experts are popular needs more.'] : []),
   ];
 }
@@ -74,16 +75,25 @@ function describeTraffic({ sent, ranks, keptWhole }: Plan): string[] {
   ];
 }
 
-function verdict({ device, sharing, needed, available, fits, remedies, assumedLength }: Plan): string[] {
+function hostClause({ hostNeeded, hostAvailable }: Plan): string {
+  const has = hostAvailable === null ? '' : `, and has ${formatBytes(hostAvailable)}`;
+  return hostNeeded > 0 ? ` Its host needs ${formatBytes(hostNeeded)}${has}.` : '';
+}
+
+function verdict(plan: Plan): string[] {
+  const { device, sharing, needed, available, fits, remedies, assumedLength } = plan;
   const place = device === 'cuda' ? 'GPU' : 'host';
   const need = `${place} with ${counted(sharing, 'rank')} needs ${formatBytes(needed)}`;
-  if (available === null) return [`A ${need}. There is none here; give its size as --memory GIB to check the fit.`];
-  const finding = `It ${fits ? 'fits' : 'does not fit'}: a ${need}, and has ${formatBytes(available)}.`;
+  if (available === null)
+    return [`A ${need}.${hostClause(plan)} There is none here; give its size as --memory GIB to check the fit.`];
+  const finding = `It ${fits ? 'fits' : 'does not fit'}: a ${need}, and has ${formatBytes(available)}.${hostClause(plan)}`;
   if (fits) return [finding];
   const ways = remedies.map((one) => `  ${describeRemedy(one)}: ${formatBytes(one.needed)}`);
   return [
     finding,
-    ...(ways.length > 0 ? ['It would fit', ...ways] : [`No flags make it fit; it needs a larger ${place}.`]),
+    ...(ways.length > 0
+      ? ['It would fit', ...ways]
+      : [`No flags make it fit; it needs a larger ${needed > available ? place : 'host'}.`]),
     ...(assumedLength ? ['Shorter examples may need less; --data plans for yours.'] : []),
   ];
 }

@@ -23,21 +23,28 @@ import { AllToAllDispatcher, type ArrivedRows, type Compute } from './expert-dis
 /** Makes the node that takes one source's gradients. */
 type TermMaker = (name: string) => Node;
 
-function localTerms(trained: readonly Parameter[]): TermMaker {
-  const rule: NodeOptions['rule'] = ({ grads, gradients }) => {
-    for (const [i, { leaf }] of trained.entries()) if (grads[i]) gradients.sums.addTerm(leaf, grads[i]);
-    return [];
-  };
-  return (name) => new Node({ name, ...reductionEdges(trained), rule });
-}
-
-function reducedTerms(trained: readonly Parameter[], shards: ScopedGroup): TermMaker {
-  const reductions = new GradientReductions(shards.group);
+/** With the node that ends them. */
+function reductionsIn(group: Group): [GradientReductions, Node] {
+  const reductions = new GradientReductions(group);
   const finish = marker(
     "the end of the experts' reductions",
     () => reductions.finish(),
     () => reductions.dispose(),
   );
+  return [reductions, finish];
+}
+
+function localTerms(trained: readonly Parameter[], alone: Group): TermMaker {
+  const [reductions, finish] = reductionsIn(alone);
+  const rule: NodeOptions['rule'] = (call) => {
+    reductions.start(trained, [], call);
+    return [];
+  };
+  return (name) => new Node({ name, ...reductionEdges(trained), brings: [finish], rule });
+}
+
+function reducedTerms(trained: readonly Parameter[], shards: ScopedGroup): TermMaker {
+  const [reductions, finish] = reductionsIn(shards.group);
   return (name) => {
     let present: readonly boolean[] = [];
     const node: Node = shards.record(
@@ -119,6 +126,8 @@ export class OrderedDispatcher extends AllToAllDispatcher {
       throw new ShardlineError('unsupported', `${problem}; use an expert-parallel degree of 1`);
     }
     this.#lastRecorded = scoped;
-    return this.#shards.size === 1 ? localTerms(trained) : reducedTerms(trained, this.#scopeOf(this.#shards));
+    return this.#shards.size === 1
+      ? localTerms(trained, this.#shards)
+      : reducedTerms(trained, this.#scopeOf(this.#shards));
   }
 }

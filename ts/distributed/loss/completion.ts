@@ -142,3 +142,13 @@ export function agree<Facts>(
     anchors += missing.length;
   }
 }
+
+/** Adds to the agreed `nodes` those that a scope of this rank alone must run with them. */
+export function settleAlone({ entries }: ScopedGroup, loss: Edge | undefined, nodes: Set<Node>): void {
+  const reach = new Reach(loss);
+  for (const node of nodes) reach.addNode(node);
+  for (const { node, flags, settle } of entries) {
+    if (reach.nodes.has(node)) nodes.add(node);
+    for (const brought of settle?.(flags?.(reach) ?? []) ?? []) nodes.add(brought);
+  }
+}

@@ -8,7 +8,7 @@ import { isFloat, sameShape } from '../../tensor/tensor.js';
 import { abandon, abandonOnError } from '../job/failure.js';
 import type { Group } from '../job/group.js';
 import { CompletedLoss } from './completed-loss.js';
-import { agree, CompletionError } from './completion.js';
+import { agree, CompletionError, settleAlone } from './completion.js';
 import { exactCount, MAX_COUNT } from './counts.js';
 import { ScopedGroup, usedUp } from './scoped-group.js';
 
@@ -84,6 +84,7 @@ export class LossContext extends Owned {
   readonly #scopes: readonly ScopedGroup[] = [];
   /** Nodes that end the backward pass of each sharded forward pass. */
   readonly #closers: Node[] = [];
+  #alone: ScopedGroup | undefined;
   #completed = false;
 
   constructor(options: LossContextOptions) {
@@ -160,6 +161,12 @@ export class LossContext extends Owned {
     this.#closers.push(node.retain());
   }
 
+  /** @internal The scope of a group of this rank alone, which needs no slot, as nobody has to agree with it. */
+  alone(group: Group): ScopedGroup {
+    this.#alone ??= new ScopedGroup(group, this.#scopes.length);
+    return this.#alone;
+  }
+
   #completing(body: () => CompletedLoss): CompletedLoss {
     return abandonOnError(this.coordinator, () => {
       this.requireOpen();
@@ -190,6 +197,7 @@ export class LossContext extends Owned {
       own,
     );
     checkFacts(facts);
+    if (this.#alone && isRecording()) settleAlone(this.#alone, sum.edge, nodes);
 
     const globalCount = this.statistics.ranks.reduce((total, rank) => total + BigInt(facts.get(rank)?.count ?? 0), 0n);
     if (globalCount > MAX_COUNT) throw statisticsError(`the global count ${globalCount} does not fit in 64 bits`);
@@ -226,13 +234,13 @@ export class LossContext extends Owned {
       onFailure: (error) => abandon(this.coordinator, error),
     });
     tied.track(completion.outputs[0]);
-    for (const scoped of this.#scopes) scoped.close({ completion, nodes });
+    for (const scoped of [...this.#scopes, this.#alone]) scoped?.close({ completion, nodes });
     return tied;
   }
 
   /** @internal */
   protected override release(): void {
-    for (const scoped of this.#scopes) scoped.close();
+    for (const scoped of [...this.#scopes, this.#alone]) scoped?.close();
     for (const node of this.#closers.splice(0)) node.release();
   }
 }

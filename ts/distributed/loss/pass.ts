@@ -75,7 +75,8 @@ export class Pass {
   }
 
   #open({ group, parts }: Lane): UnitGathers {
-    const gathers = new UnitGathers(parts, this.context.slotOf(group), isRecording(), this.keepsWeights);
+    const scoped = group.size > 1 ? this.context.slotOf(group) : this.context.alone(group);
+    const gathers = new UnitGathers(parts, scoped, isRecording(), this.keepsWeights);
     if (gathers.closer) this.context.alwaysRun(gathers.closer);
     return gathers;
   }

@@ -1,17 +1,20 @@
 import type { Parameter } from '../../nn/parameter.js';
 import type { Edge, Node, NodeCall, NodeOptions, Reach } from '../../tensor/graph.js';
-import { type Gradients, scope } from '../../tensor/index.js';
+import { type Gradients, scope, type Tensor } from '../../tensor/index.js';
+import { Transfer } from '../../tensor/offload.js';
+import { zeros } from '../../tensor/ops/general.js';
 import { sizeOf } from '../../tensor/tensor.js';
 import { abandonOnError } from '../job/failure.js';
 import type { Group, Work } from '../job/group.js';
 import { notAgreed } from '../loss/scoped-group.js';
 import { bundleOf, groupedBy } from './bundles.js';
+import { type Term, TermDelivery } from './offload.js';
 
 /** The inputs and outputs of a node that turns these parameters' whole gradients into shards. */
 export function reductionEdges(trained: readonly Parameter[]): Pick<NodeOptions, 'inputs' | 'outputs'> {
   return {
     inputs: trained.map(({ leaf }) => ({ edge: leaf, shape: leaf.shape })),
-    outputs: trained.map(({ leaf, localShape }) => ({ ...leaf, shape: localShape })),
+    outputs: trained.map(({ wholeLeaf }) => wholeLeaf),
   };
 }
 
@@ -32,12 +35,19 @@ export function checkPresence(
 /** Adds the ranks' gradients straight into this rank's gradient shards. One reduction at a time overlaps compute. */
 export class GradientReductions {
   #running: Work<void> | undefined;
+  /** What that writes for offloaded parameters. */
+  readonly #reduced: Term[] = [];
+  readonly #delivery = new TermDelivery();
 
   constructor(readonly group: Group) {}
 
   /** `reached` are the gradients that any rank has from this pass. Those of earlier passes are in `grads` on all ranks. */
   start(trained: readonly Parameter[], reached: readonly boolean[], call: Pick<NodeCall, 'grads' | 'gradients'>): void {
     const [{ grads }, { sums, unreduced, defersReductions }] = [call, call.gradients];
+    if (this.group.size === 1) {
+      this.#delivery.send(trained.flatMap((parameter, i) => (grads[i] ? { parameter, values: grads[i], sums } : [])));
+      return;
+    }
     const present = trained.map((_, i) => reached[i] || grads[i] !== undefined);
     if (defersReductions) {
       for (const [i, { wholeLeaf }] of trained.entries()) {
@@ -47,10 +57,11 @@ export class GradientReductions {
       }
       return;
     }
-    this.finish();
-    const parts = trained.flatMap(({ leaf, localShape, placement }, i) => {
+    this.#endReduction();
+    const parts = trained.flatMap((parameter, i) => {
       if (!present[i]) return [];
-      const shard = sums.writable(leaf) ?? sums.zeroed(leaf);
+      const { leaf, localShape, placement, isOffloaded } = parameter;
+      const shard = isOffloaded ? this.#termOnGpu(parameter, sums) : (sums.writable(leaf) ?? sums.zeroed(leaf));
       return { full: grads[i], length: sizeOf(localShape), shard, accumulate: true, ordered: placement.reproducible };
     });
     // Named one by one, so that ranks that froze different parameters of one size cannot mix their gradients.
@@ -59,13 +70,33 @@ export class GradientReductions {
   }
 
   finish(): void {
-    using running = this.#running;
-    this.#running = undefined;
-    running?.wait();
+    this.#endReduction();
+    this.#delivery.finish();
   }
 
   dispose(): void {
     this.#running?.dispose();
+    this.#delivery.dispose();
+    for (const { values } of this.#reduced.splice(0)) values.dispose();
+  }
+
+  #endReduction(): void {
+    using running = this.#running;
+    this.#running = undefined;
+    running?.wait();
+    if (this.#reduced.length === 0) return;
+    this.#delivery.send(this.#reduced);
+    for (const { values } of this.#reduced.splice(0)) values.dispose();
+  }
+
+  /** A reproducible sum takes the ranks' gradients one by one, so it comes to the GPU for them. */
+  #termOnGpu(parameter: Parameter, sums: Term['sums']): Tensor {
+    const { leaf, device, placement } = parameter;
+    if (placement.reproducible) this.#delivery.finish();
+    const sum = placement.reproducible ? sums.peek(leaf) : undefined;
+    const values = sum ? new Transfer(sum).wait() : zeros(leaf.shape, { dtype: sums.dtypeOf(leaf), device });
+    this.#reduced.push({ parameter, values: values.keep(), sums, isSum: sum !== undefined });
+    return values;
   }
 }
 

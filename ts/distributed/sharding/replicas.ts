@@ -11,6 +11,7 @@ import { concat, split } from '../../tensor/ops/general.js';
 import { abandonOnError } from '../job/failure.js';
 import type { Group } from '../job/group.js';
 import { bundleOf, groupedBy } from './bundles.js';
+import { byGpuBetweenHosts } from './offload.js';
 
 const replicaGroups = new WeakMap<Parameter, Group>();
 
@@ -31,7 +32,11 @@ function sumTogether(parameters: readonly Parameter[], gradients: Gradients, rep
   const terms = parameters.map((one) => gradients.unscaled(one) ?? gradients.sums.zeroed(one.leaf));
   const [sizes, label] = [terms.map(({ size }) => size), parameters.map(({ path }) => path).join(', ')];
   const isAlone = terms.length === 1;
-  const sum = scope(() => replicas.allReduce(isAlone ? (terms[0] as Tensor) : concat(terms), 'sum', label));
+  const sum = scope(() =>
+    byGpuBetweenHosts(parameters[0] as Parameter, replicas, isAlone ? (terms[0] as Tensor) : concat(terms), (all) =>
+      replicas.allReduce(all, 'sum', label),
+    ),
+  );
   for (const { leaf } of parameters) gradients.sums.delete(leaf);
   const sums = isAlone ? [sum] : split(sum, sizes);
   for (const [i, { leaf }] of parameters.entries()) gradients.sums.add(leaf, sums[i] as Tensor);

@@ -33,8 +33,8 @@ export function checkReproducible(groups: MeshGroups): void {
 
 /** Collective. */
 export function checkSameProcessors(group: Group, parameters: readonly Parameter[]): void {
-  const devices = [...new Set(parameters.map(({ shard }) => shard.device))];
-  const hasBf16 = parameters.some(({ shard }) => shard.device === 'cpu' && shard.dtype === 'bf16');
+  const devices = [...new Set(parameters.flatMap(({ device, shard }) => [device, shard.device]))];
+  const hasBf16 = parameters.some(({ device, dtype }) => device === 'cpu' && dtype === 'bf16');
   const bf16 = hasBf16 ? ` with ${native.cpuBf16Verdict().kernel} for bf16` : '';
   const byRank = exchangeJson(group, 'the processors', devices.map(processorOf).join(' and ') + bf16);
   const odd = byRank.findIndex((processor) => processor !== byRank[0]);

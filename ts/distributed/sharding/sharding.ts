@@ -17,6 +17,7 @@ import { checkMeshGroups, type MeshGroups, ownedExperts } from '../mesh.js';
 import { setBundle } from './bundles.js';
 import { fetchRows, ownedRows } from './fetch-rows.js';
 import { type KeepWhole, keepsWeights } from './keep-whole.js';
+import { checkOffload, type Offload, offloadActivations, offloadOfParameters } from './offload.js';
 import { leaveToFirstReplica, outsideWindows, setReplicas, sumOverReplicas } from './replicas.js';
 import { checkReproducible, checkSameProcessors } from './reproducible.js';
 import type { UnitPart } from './whole-unit.js';
@@ -34,6 +35,11 @@ export interface ShardOptions {
   seed?: number;
   /** Where the shards go; by default where the values are, or else on the default device. */
   device?: DeviceChoice;
+  /**
+   * What lives in the host's memory, for a model on a GPU. `'activations'` recomputes each unit, and moves its first
+   * argument. With either of the others, shards, gradients and the optimizer's state are CPU tensors.
+   */
+  offload?: readonly Offload[];
 }
 
 /** A model whose parameters are spread over ranks. Each rank keeps only its shards, and gathers a unit to run it. */
@@ -57,14 +63,16 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     readonly mesh: MeshGroups,
     options: ShardOptions = {},
   ) {
-    checkOptions('shard', options, ['units', 'expertGroups', 'seed', 'device']);
+    checkOptions('shard', options, ['units', 'expertGroups', 'seed', 'device', 'offload']);
+    checkOffload(options.offload ?? []);
     checkMeshGroups(mesh);
     assignPaths(model);
     this.#units = [...(options.units ?? [])];
     checkUnits(model, this.#units);
     this.#place(options);
+    if (options.offload?.includes('activations')) offloadActivations(this.#units);
     if (mesh.reproducible) checkSameProcessors(mesh.data, this.parameters());
-    if (this.parameters().some(({ shard }) => shard.device === 'cuda'))
+    if (this.parameters().some(({ device }) => device === 'cuda'))
       for (const group of [mesh.data, mesh.tensor]) if (group) ensureKernelsAgreed(group);
     const outside = parametersOutside(model, this.#units);
     this.#outer = this.#lanes([{ position: 0, name: 'the parameters outside all units', parameters: outside }]);
@@ -143,7 +151,8 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     context.alwaysRun(outsideWindows((gradients) => change(this.parameters(), gradients)));
   }
 
-  #place({ expertGroups = () => this.mesh, seed, device }: ShardOptions): void {
+  #place({ expertGroups = () => this.mesh, seed, device, offload: parts }: ShardOptions): void {
+    const offload = offloadOfParameters(parts);
     const { data, shards = data, replicas, tensor, reproducible } = this.mesh;
     this.#groups.add(data).add(shards);
     const place = (parameter: Parameter, group: Group, rows = parameter.rows): void => {
@@ -152,7 +161,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
         throw new ShardlineError('dtype', `${parameter} is f64, but gradients are reduced over ranks in f32; ${fix}`);
       }
       const counted = !replicas?.rank && (!tensor?.rank || parameter.rows !== undefined);
-      parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted, reproducible });
+      parameter.place({ seed, device, rows, rank: group.rank, ranks: group.size, counted, reproducible, offload });
       this.#shardGroups.set(parameter, group);
       setReplicas(parameter, replicas);
     };
@@ -188,7 +197,7 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
     );
   }
 
-  /** A group of one rank has nothing to gather or reduce: its parameters are whole, and take their gradients directly. */
+  /** A group of one rank has nothing to gather or reduce: its parameters are whole, unless they are offloaded. */
   #lanes(units: readonly UnitPart[]): Lane[] {
     const [lanes, bundled] = [new Map<string, Lane>(), new Set<Parameter>()];
     for (const unit of units) {
@@ -200,9 +209,10 @@ export class ShardedModel<M extends AnyModule = AnyModule> implements Disposable
         const firstHere = parameters.filter((one) => !bundled.has(one));
         setBundle(firstHere, group);
         for (const one of firstHere) bundled.add(one);
-        if (group.size === 1) continue;
+        const travelling = parameters.filter((one) => group.size > 1 || one.isOffloaded);
+        if (travelling.length === 0) continue;
         const lane = lanes.get(members) ?? { group, parts: [] };
-        lane.parts.push({ ...unit, parameters });
+        lane.parts.push({ ...unit, parameters: travelling });
         lanes.set(members, lane);
       }
     }

@@ -26,7 +26,11 @@ export class UnitGathers {
   constructor(parts: readonly UnitPart[], scoped: ScopedGroup, recording: boolean, keepsWeights: boolean) {
     this.#scoped = scoped;
     this.#reductions = new GradientReductions(scoped.group);
-    this.#units = parts.map((part) => new (keepsWeights ? KeptUnit : ReshardedUnit)(part, scoped.group));
+    // On one rank, the GPU's copy of a shard is the whole.
+    const stays = ({ placement }: Parameter): boolean => scoped.size === 1 && placement.offload === 'optimizer';
+    this.#units = parts.map(
+      (part) => new (keepsWeights || part.parameters.some(stays) ? KeptUnit : ReshardedUnit)(part, scoped.group),
+    );
     const finish = (): void => {
       this.#inBackward?.reshard();
       this.#reductions.finish();
@@ -41,6 +45,7 @@ export class UnitGathers {
     const purpose = this.closer ? 'the forward pass' : 'a forward pass without gradients';
     unit.prefetch(purpose);
     this.#units[index + 1]?.prefetch(purpose);
+    if (this.#scoped.size > 1) this.#units[index + 2]?.upload();
     unit.awaitGather();
     const recordExit = this.closer && this.#record(unit);
     this.#onExit = () => {
@@ -108,11 +113,13 @@ export class UnitGathers {
   #regather(unit: WholeUnit): void {
     this.#inBackward?.reshard();
     this.#inBackward = unit;
-    const next = this.#units.findLast(
-      (earlier) => earlier.regathered.length > 0 && earlier.part.position < unit.part.position,
-    );
+    const after = ({ part }: WholeUnit): WholeUnit | undefined =>
+      this.#units.findLast((earlier) => earlier.regathered.length > 0 && earlier.part.position < part.position);
+    const next = after(unit);
     unit.prefetch('the backward pass', unit.regathered);
     next?.prefetch('the backward pass', next.regathered);
+    const third = next && this.#scoped.size > 1 ? after(next) : undefined;
+    third?.upload(third.regathered);
     unit.awaitGather();
   }
 }

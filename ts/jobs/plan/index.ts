@@ -18,7 +18,7 @@ import { importModules } from '../setup/imports.js';
 import { checkRanks } from '../setup/mesh.js';
 import { planRows } from '../setup/token-rows.js';
 import { modesThatFit, settledMode } from './keep-whole.js';
-import { thisMachine } from './machine.js';
+import { type Machine, thisMachine } from './machine.js';
 import { type Estimate, Planner } from './planner.js';
 import type { Run } from './rehearsal.js';
 import { type Remedy, remediesFor } from './remedies.js';
@@ -38,6 +38,8 @@ export interface Plan extends Estimate, Pick<Run, 'device' | 'precision' | 'rank
   readonly assumedLength: number | null;
   /** The memory of a host or, for CUDA, of a GPU. This and `fits` are null if there is no such GPU here. */
   readonly available: number | null;
+  /** The memory of a host that is offloaded to. Null if it is taken to have enough. */
+  readonly hostAvailable: number | null;
   readonly fits: boolean | null;
   readonly remedies: readonly Remedy[];
   /** What a save adds, on the device and on the host. */
@@ -45,29 +47,40 @@ export interface Plan extends Estimate, Pick<Run, 'device' | 'precision' | 'rank
   readonly snapshot: 0;
 }
 
+const inBytes = (gib: number): number => Math.round(gib * 2 ** 30);
+
 /** Checks the options as `train` does, except that the machine need not have what they ask for. */
-function runOf(options: PlanOptions): { run: Run; memory: number | undefined } {
-  const { hosts, memory, ranks = hosts, transport, ...settings } = parseOptions(PLAN_SCHEMA, options);
+function runOf(options: PlanOptions): { run: Run; memory?: number; hostMemory?: number } {
+  const { hosts, memory, hostMemory, ranks = hosts, transport, ...settings } = parseOptions(PLAN_SCHEMA, options);
   const asked = settings.device === 'auto' && transport === 'nccl' ? 'cuda' : settings.device;
   const device = asked === 'auto' ? choosePlacement({ device: asked }).device : asked;
   if (device === 'cpu' && transport === 'nccl')
     throw badOption(`${option('transport')} nccl needs ${option('device')} cuda`);
+  if (device === 'cpu' && hostMemory)
+    throw badOption(`${option('hostMemory')} is for ${option('device')} cuda; on the CPU, give ${option('memory')}`);
   if (ranks % hosts !== 0)
     throw badOption(`${option('hosts')} ${hosts} must divide the number of ranks, which is ${ranks}`);
-  const { hosts: _, memory: __, ...given } = options;
+  const { hosts: _, memory: __, hostMemory: ___, ...given } = options;
   const precision = settings.precision ?? defaultPrecision(device);
   const anywhere = { data: settings.data ?? '-', out: '-', device: 'cpu', transport: 'auto', ranks: 1, precision };
   const checked = trainSettings({ ...given, ...anywhere } as TrainOptions, () => undefined);
   const replicas = checked.replicas === 'hosts' ? hosts : checked.replicas;
   checkRanks({ ...checked, ranks, replicas }, ranks);
-  return { run: { ...checked, device, transport: transport === 'auto' ? 'shm' : transport, ranks, hosts }, memory };
+  return {
+    run: { ...checked, device, transport: transport === 'auto' ? 'shm' : transport, ranks, hosts },
+    memory,
+    hostMemory,
+  };
 }
 
 /** Does what `shardline plan` does. */
 export async function plan(options: PlanOptions, { onEvent = () => {} }: { onEvent?: Reporter } = {}): Promise<Plan> {
-  const { run, memory } = runOf(withBase(options));
+  const { run, memory, hostMemory } = runOf(withBase(options));
   const { device, precision, ranks, hosts } = run;
-  const machine = memory === undefined ? thisMachine(device, run.transport) : { memory: Math.round(memory * 2 ** 30) };
+  const machine: Machine = {
+    ...(memory === undefined ? thisMachine(device, run.transport) : { memory: inBytes(memory) }),
+    ...(hostMemory && { hostMemory: inBytes(hostMemory) }),
+  };
   await importModules(run);
   const folder = await resolveModel(run.model, { ...fetching(onEvent), revision: run.revision, weights: false });
   const planner = await Planner.open(run, folder, machine);
@@ -90,7 +103,9 @@ export async function plan(options: PlanOptions, { onEvent = () => {} }: { onEve
   const keptWhole = settledMode(run, folder) ?? (await modesThatFit(planner, run))[0] ?? 'none';
   const estimate = await planner.estimate({ ...run, keepWhole: keptWhole });
   const available = machine.memory ?? null;
-  const fits = available === null ? null : estimate.needed <= available;
+  const hostAvailable = machine.hostMemory ?? null;
+  const fits =
+    available === null ? null : estimate.needed <= available && estimate.hostNeeded <= (hostAvailable ?? Infinity);
   const remedies = fits === false ? await remediesFor(planner, run) : [];
   return {
     ...{ device, precision, ranks, hosts },
@@ -102,6 +117,7 @@ export async function plan(options: PlanOptions, { onEvent = () => {} }: { onEve
     ...estimate,
     ...{ checkpoint: 0, snapshot: 0 },
     available,
+    hostAvailable,
     fits,
     remedies: remedies.map((remedy) => ({ ...remedy, flags: asFlags(remedy.flags) })),
   };

@@ -1,5 +1,6 @@
 // What a run has the memory to keep whole.
 import { type KeepWhole, keepsGradients } from '../../distributed/sharding/keep-whole.js';
+import { offloadOfParameters } from '../../distributed/sharding/offload.js';
 import { isBuiltIn } from '../../objectives/load.js';
 import { registeredTypeOf } from '../setup/imports.js';
 import type { Planner } from './planner.js';
@@ -18,6 +19,7 @@ const RESUMED_SHARE = 0.9;
 export function settledMode(run: Run, modelFolder: string): KeepWhole | undefined {
   if (run.ranks === (run.replicas === 'hosts' ? run.hosts : run.replicas)) return 'none';
   if (run.keepWhole !== 'auto') return run.keepWhole;
+  if (offloadOfParameters(run.offload)) return 'none';
   const isKnown = isBuiltIn(run) && registeredTypeOf(modelFolder) === undefined;
   return run.device === 'cuda' && isKnown ? undefined : 'none';
 }

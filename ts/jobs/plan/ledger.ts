@@ -32,6 +32,7 @@ interface Storage {
   label?: Term;
   /** What it counts as if it never gets a label. */
   readonly otherwise: Term;
+  readonly isOnHost: boolean;
   /** Known once it is freed. */
   bytes: number;
 }
@@ -68,12 +69,12 @@ export class Ledger implements Disposable {
       this.#moments.push({ live, peak: peak > before ? peak : live, transient, made: [] });
       resetPeakMemory(device);
     });
-    const { free, emptyStorage, refillStorage, addInto } = native;
+    const { free, emptyStorage, refillStorage, addInto, startTransfer } = native;
     Object.assign(native, {
       describe: (handle, into) => {
         describe(handle, into);
-        const [id = 0, , , dimensions, , columns] = into;
-        this.#meet(handle, id, dimensions === 2 && columns === vocabularySize ? 'logits' : this.phase);
+        const [id = 0, , isOnGpu, dimensions, , columns] = into;
+        this.#meet(handle, id, dimensions === 2 && columns === vocabularySize ? 'logits' : this.phase, !isOnGpu);
       },
       view: (handle, start, shape) => {
         const viewed = view(handle, start, shape);
@@ -89,6 +90,12 @@ export class Ledger implements Disposable {
       addInto: (sum, term, scale) => {
         addInto(sum, term, scale);
         this.#additions.push([this.#storageOf(sum), this.#storageOf(term)]);
+      },
+      // A copy on the GPU is what its twin on the host is.
+      startTransfer: (source, target) => {
+        const [from, to] = [this.#storageOf(source), this.#storageOf(target)];
+        this.#additions.push(from?.isOnHost ? [from, to] : [to, from]);
+        return startTransfer(source, target);
       },
     } satisfies Partial<typeof native>);
   }
@@ -135,10 +142,10 @@ export class Ledger implements Disposable {
     return this.#storages.get(this.#idOf(handle));
   }
 
-  #meet(handle: Handle, id: number, otherwise: Term): void {
+  #meet(handle: Handle, id: number, otherwise: Term, isOnHost: boolean): void {
     this.#storageIds.set(handle, id);
     if (this.#storages.has(id)) return;
-    const storage = { otherwise, bytes: 0 };
+    const storage = { otherwise, isOnHost, bytes: 0 };
     this.#storages.set(id, storage);
     this.#latest.made.push(storage);
   }

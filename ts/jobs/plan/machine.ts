@@ -14,6 +14,8 @@ export interface Machine {
   readonly memory: number | undefined;
   /** The GPUs of a host, if its ranks share them when there are too few. */
   readonly gpus?: number;
+  /** The bytes of a host with GPUs. Undefined if it is taken to have enough. */
+  readonly hostMemory?: number;
 }
 
 /** The allocator's limit has the host's memory and a container's; Node also finds that of a job's own control group. */
@@ -25,7 +27,9 @@ export function thisMachine(device: Device, transport: string): Machine {
   const gpus = native.gpus(false);
   const memory = Math.min(...gpus.map((gpu) => gpu.memory));
   // NCCL refuses ranks that share a GPU, and a cluster's launcher may show each rank only its own.
-  return transport === 'nccl' ? { memory } : { memory, gpus: gpus.length };
+  return transport === 'nccl'
+    ? { memory, hostMemory: hostMemory() }
+    : { memory, hostMemory: hostMemory(), gpus: gpus.length };
 }
 
 /** How many ranks share the memory of a host, or of a GPU. */

@@ -15,7 +15,7 @@ import { openModel } from '../setup/model.js';
 import { openOtherModel } from '../setup/other-models.js';
 import { applyRows, rowsOf } from '../setup/token-rows.js';
 import { type Machine, PROCESS_BYTES, ranksSharing } from './machine.js';
-import { type Rehearsal, type Run, type StepCost, stepCostOf, tensorPeakOf } from './rehearsal.js';
+import { offloads, type Rehearsal, type Run, type StepCost, stepCostOf, tensorPeakOf } from './rehearsal.js';
 import { type Data, dealtSample, fullSample, longestOf, type Sample, shapeOf, type Workload } from './workload.js';
 
 export interface Estimate extends StepCost {
@@ -27,7 +27,11 @@ export interface Estimate extends StepCost {
   readonly sharing: number;
   /** What those need together. A save adds nothing. */
   readonly needed: number;
+  /** What the ranks of a host need of its memory if they offload, and else 0. */
+  readonly hostNeeded: number;
 }
+
+const ranksOnHost = ({ ranks, hosts }: Run): number => Math.ceil(ranks / hosts);
 
 /** The run's model, from its config alone. */
 const openConfig = (run: Run, modelFolder: string, { head }: Objective): Promise<PretrainedDecoder> =>
@@ -65,8 +69,8 @@ export class Planner {
     return maxLengthOf(run, this.decoder, () => {});
   }
 
-  sharingOf({ device, ranks, hosts }: Run): number {
-    return ranksSharing(device, this.machine, Math.ceil(ranks / hosts));
+  sharingOf(run: Run): number {
+    return ranksSharing(run.device, this.machine, ranksOnHost(run));
   }
 
   async sampleOf(run: Run): Promise<Sample> {
@@ -94,14 +98,17 @@ export class Planner {
     const rehearsal = await this.#rehearsalOf(run);
     const [cost, process, sharing] = [await stepCostOf(rehearsal), PROCESS_BYTES[run.device], this.sharingOf(run)];
     const peak = cost.tensorPeak + process;
-    return { ...cost, workload: rehearsal.sample.workload, process, peak, sharing, needed: sharing * peak };
+    const hostNeeded = offloads(run) ? ranksOnHost(run) * (cost.offloaded + PROCESS_BYTES.cpu) : 0;
+    return { ...cost, workload: rehearsal.sample.workload, process, peak, sharing, needed: sharing * peak, hostNeeded };
   }
 
   /** An estimate's `needed`, if the machine has that much. It is quicker, most of all for a run that is far too large. */
   async neededIfFitting(run: Run): Promise<number | undefined> {
     const [process, sharing] = [PROCESS_BYTES[run.device], this.sharingOf(run)];
     const limit = this.#roomFor(run);
-    const tensorPeak = limit > 0 ? await tensorPeakOf(await this.#rehearsalOf(run), limit) : undefined;
+    const { hostMemory } = this.machine;
+    const hostLimit = hostMemory && Math.max(0, Math.floor(hostMemory / ranksOnHost(run)) - PROCESS_BYTES.cpu);
+    const tensorPeak = limit > 0 ? await tensorPeakOf(await this.#rehearsalOf(run), limit, hostLimit) : undefined;
     return tensorPeak === undefined ? undefined : sharing * (tensorPeak + process);
   }
 

@@ -19,7 +19,7 @@ import type { Parameter } from '../../nn/parameter.js';
 import type { Objective } from '../../objectives/objective.js';
 import { PreparedObjective, type Surroundings } from '../../objectives/prepared.js';
 import type { TrainSettings } from '../../options/options.js';
-import { type Device, Gradients, memoryUse, scope, setMemoryLimit, useMetaDevice } from '../../tensor/index.js';
+import { Gradients, memoryUse, scope, setMemoryLimit, useMetaDevice } from '../../tensor/index.js';
 import { zeros } from '../../tensor/ops/general.js';
 import { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { DTYPE_BYTES, type Tensor } from '../../tensor/tensor.js';
@@ -27,6 +27,7 @@ import { rehearseAnswers } from '../../trainer/answers.js';
 import { addWave } from '../../trainer/score.js';
 import { StepRunner } from '../../trainer/step-runner.js';
 import { makeMesh } from '../setup/mesh.js';
+import { offloadOfOthers } from '../setup/other-models.js';
 import { type Account, Ledger, type Term } from './ledger.js';
 import type { Sample } from './workload.js';
 
@@ -35,6 +36,8 @@ const STEPS = 2 ** 30;
 
 /** A run's settings, with its number of ranks and hosts. */
 export type Run = TrainSettings & { readonly ranks: number; readonly hosts: number };
+
+export const offloads = ({ device, offload }: Run): boolean => device === 'cuda' && offload !== undefined;
 
 export interface Rehearsal {
   /** It has no values yet, and serves only once. */
@@ -54,6 +57,8 @@ export interface Rehearsal {
 type Route = 'gathers' | 'reductions' | 'experts' | 'context' | 'replicas';
 
 export interface StepCost extends Account {
+  /** The most bytes of offloaded tensors that a rank holds. */
+  readonly offloaded: number;
   /** Bytes that a rank sends in a step. */
   readonly sent: Readonly<Record<Route | 'total', number>>;
 }
@@ -178,7 +183,9 @@ function surroundingsOf({ decoder, others, run, sample }: Rehearsal, mesh: Mesh,
       const other = others.get(name);
       if (!other) throw new ShardlineError('input', `${name} is neither a model's folder nor a module`);
       startAsStored(other);
-      return Object.assign(shardDecoder(other, mesh, { device: run.device }), { model: other });
+      return Object.assign(shardDecoder(other, mesh, { device: run.device, offload: offloadOfOthers(run.offload) }), {
+        model: other,
+      });
     },
     async measureAll(compute) {
       observer?.begin('activations', 0);
@@ -194,7 +201,7 @@ function surroundingsOf({ decoder, others, run, sample }: Rehearsal, mesh: Mesh,
 /** Loads the model, prepares the objective, takes a step and evaluates. */
 async function rehearse(rehearsal: Rehearsal, observer?: Observer): Promise<void> {
   const { decoder, others, run, objective, usesNccl, isCrowded } = rehearsal;
-  const { ranks, hosts, device, seed, recompute, keepWhole } = run;
+  const { ranks, hosts, device, seed, recompute, keepWhole, offload } = run;
   const world = new MetaGroup({ ranks, hosts, usesNccl, onCollective: (one) => observer?.onCollective(one) });
   const ownCores = Math.max(1, Math.floor((native.coreCount() * hosts) / ranks));
   const mesh = makeMesh({ ...run, threads: device === 'cpu' ? (run.threads ?? ownCores) : undefined }, world);
@@ -205,7 +212,7 @@ async function rehearse(rehearsal: Rehearsal, observer?: Observer): Promise<void
       for (const one of [decoder, ...others.values()]) one.dispose();
     },
   };
-  const model = shardDecoder(decoder, mesh, { seed, recompute, device });
+  const model = shardDecoder(decoder, mesh, { seed, recompute, device, offload });
   if (keepWhole !== 'auto') model.keepsWhole = keepWhole;
   if (isCrowded && run.expertParallel > 1)
     for (const layer of decoder.modules()) if (layer instanceof MixtureOfExperts) crowdFirstExperts(layer);
@@ -257,21 +264,22 @@ function stepAndEvaluate(prepared: PreparedObjective, rehearsal: Rehearsal, obse
  * microtasks, and as it starts from an empty queue, nothing can run in between. A tick comes only once that queue is
  * empty again, and ends a rehearsal that waits for anything else before the event loop turns.
  */
-async function onMetaDevice<T>(device: Device, body: () => Promise<T>): Promise<T> {
+async function onMetaDevice<T>(run: Run, body: () => Promise<T>): Promise<T> {
   await setImmediate();
-  using _ = useMetaDevice(device);
+  using _ = offloads(run) ? useMetaDevice('cuda', 'cpu') : useMetaDevice(run.device);
   const waited = new Promise<never>((_, reject) => {
     process.nextTick(reject, new ShardlineError('internal', 'a rehearsal waited for the event loop'));
   });
   return await Promise.race([body(), waited]);
 }
 
-/** The most bytes of tensors that a rank holds, or undefined as soon as those exceed `limit`. */
-export function tensorPeakOf(rehearsal: Rehearsal, limit: number): Promise<number | undefined> {
+/** The most bytes of tensors that a rank holds, or undefined as soon as those exceed `limit`, or its offloaded ones `hostLimit`. */
+export function tensorPeakOf(rehearsal: Rehearsal, limit: number, hostLimit?: number): Promise<number | undefined> {
   const { device } = rehearsal.run;
-  return onMetaDevice(device, async () => {
+  return onMetaDevice(rehearsal.run, async () => {
     const { live } = memoryUse(device);
     setMemoryLimit(live + limit, device);
+    if (offloads(rehearsal.run) && hostLimit !== undefined) setMemoryLimit(memoryUse('cpu').live + hostLimit, 'cpu');
     try {
       await rehearse(rehearsal);
     } catch (error) {
@@ -285,10 +293,12 @@ export function tensorPeakOf(rehearsal: Rehearsal, limit: number): Promise<numbe
 /** The same peak, with what it consists of and what is sent. It takes longer. */
 export function stepCostOf(rehearsal: Rehearsal): Promise<StepCost> {
   const { decoder, run, sample } = rehearsal;
-  return onMetaDevice(run.device, async () => {
+  return onMetaDevice(run, async () => {
+    const { live } = memoryUse('cpu');
     using ledger = new Ledger(run.device, decoder.config.vocabularySize);
     const observer = new Observer(ledger, run.keepWhole);
     await rehearse(rehearsal, observer);
-    return { ...ledger.account(), sent: observer.sentInStepOf(sample.workload.stepTokens) };
+    const offloaded = offloads(run) ? memoryUse('cpu').peak - live : 0;
+    return { ...ledger.account(), offloaded, sent: observer.sentInStepOf(sample.workload.stepTokens) };
   });
 }

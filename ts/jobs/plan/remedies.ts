@@ -1,11 +1,17 @@
 // Finds flags with which a run would fit.
 
+import type { Offload } from '../../distributed/sharding/offload.js';
+import { checkDivisible } from '../../models/pass/divided-layout.js';
 import { option } from '../../native/index.js';
 import { usesAdapter } from '../../options/model-options.js';
+import { problemWith } from '../../options/placement.js';
+import { formatBytes } from '../../reporters/figures.js';
 import type { Planner } from './planner.js';
-import type { Run } from './rehearsal.js';
+import { offloads, type Run } from './rehearsal.js';
 
 const SHORTEST = 256;
+/** Ranks divide a microbatch only while each keeps this many tokens. */
+const LEAST_SHARE = 2048;
 const LORA_RANK = 16;
 const MOST_RANKS = 4096;
 
@@ -19,12 +25,19 @@ export interface Remedy {
   readonly hosts?: number;
   /** The bytes that a host or a GPU would then need. */
   readonly needed: number;
+  /** The bytes that a host would then need, if the run offloads. */
+  readonly hostNeeded?: number;
   /** Whether the run would train another way, rather than only somewhere else or more slowly. */
   readonly changesResult: boolean;
 }
 
-export const describeRemedy = ({ flags, hosts, changesResult }: Remedy): string =>
-  [flags && `with ${flags}`, hosts && `on ${hosts} hosts`, changesResult && '(this changes the result)']
+export const describeRemedy = ({ flags, hosts, hostNeeded, changesResult }: Remedy): string =>
+  [
+    flags && `with ${flags}`,
+    hosts && `on ${hosts} hosts`,
+    hostNeeded && `and ${formatBytes(hostNeeded)} of host memory`,
+    changesResult && '(this changes the result)',
+  ]
     .filter(Boolean)
     .join(' ');
 
@@ -43,10 +56,36 @@ function moreRanks({ ranks, hosts, device }: Run, gpus = Infinity): Ladder {
   });
 }
 
-/** Experts are spread over as many of the ranks asked for as divide a replica's. */
+/** By what they cost: copies that hide behind compute, a step on the CPU, and weights that travel in each pass. */
+const OFFLOAD_STEPS: readonly (readonly Offload[])[] = [
+  ['activations'],
+  ['optimizer'],
+  ['activations', 'optimizer'],
+  ['optimizer', 'weights'],
+  ['activations', 'optimizer', 'weights'],
+];
+
+/** Those that add to what the run offloads. An adapter's optimizer is too small to matter. */
+function moreOffloaded(run: Run): Ladder {
+  const { device, offload: given = [] } = run;
+  const adds = (step: readonly Offload[]): boolean =>
+    step.length > given.length && given.every((part) => step.includes(part));
+  const helps = (step: readonly Offload[]): boolean => !usesAdapter(run) || step.at(-1) !== 'optimizer';
+  return device === 'cuda'
+    ? OFFLOAD_STEPS.filter(adds)
+        .filter(helps)
+        .map((step) => ({ offload: [...step] }))
+    : [];
+}
+
+/** Experts are spread over as many of the ranks asked for as divide a replica's, and tokens likewise over all ranks. */
 function changed(run: Run, changes: readonly (Change | undefined)[]): Run {
   const wished: Run = Object.assign({}, run, ...changes);
-  return { ...wished, expertParallel: commonDivisor(wished.expertParallel, wished.ranks / replicasOf(wished)) };
+  return {
+    ...wished,
+    expertParallel: commonDivisor(wished.expertParallel, wished.ranks / replicasOf(wished)),
+    contextParallel: commonDivisor(wished.contextParallel, wished.ranks),
+  };
 }
 
 const flagsBetween = (before: Run, after: Run): string =>
@@ -82,22 +121,26 @@ async function mildest(trial: Trial, run: Run, ladders: readonly Ladder[]): Prom
   return changed(run, changes);
 }
 
-/** For a run that does not fit: the mildest flags that keep the result and the machine, or else a way that changes each. */
+/** For a run that does not fit: the mildest flags that keep the result and the machine, or else offloading, and a way that changes each. */
 export async function remediesFor(planner: Planner, run: Run): Promise<Remedy[]> {
   const [{ workload }, sharing, trial] = [await planner.sampleOf(run), planner.sharingOf(run), trialsOf(planner, run)];
   const smaller = powersBelow(Math.min(run.microBatchTokens, workload.tokens)).map((microBatchTokens) => ({
     microBatchTokens,
   }));
+  const divides = !run.reproducible && !problemWith(() => checkDivisible(planner.decoder.layers));
+  const degrees = divides ? doublings(2 * run.contextParallel, workload.tokens / LEAST_SHARE) : [];
   const layout = [
     when(run.keepWhole !== 'auto' && run.keepWhole !== 'none', { keepWhole: 'none' }),
     doublings(2 * run.expertParallel, planner.mostExperts).map((expertParallel) => ({ expertParallel })),
     when(!run.recompute, { recompute: true }),
     run.reproducible ? [] : smaller,
+    degrees.map((contextParallel) => ({ contextParallel })),
     when(run.replicas !== 1, { replicas: 1 }),
   ];
   const fewerRanks = when(sharing > 1 && run.hosts === 1, { ranks: planner.machine.gpus ?? 1, replicas: 1 });
   const lora = usesAdapter(run) ? {} : { loraRank: LORA_RANK };
   const training = [
+    when(run.optimizer === 'adamw', { optimizer: 'adamw8bit' }),
     run.reproducible ? smaller : [],
     when(run.precision === 'f32', { precision: 'bf16' }),
     run.fromScratch ? [] : [lora, { ...lora, quantize: 'nf4' as const }],
@@ -112,14 +155,21 @@ export async function remediesFor(planner: Planner, run: Run): Promise<Remedy[]>
         flags: flagsBetween(run, found),
         ...(found.hosts > run.hosts && { hosts: found.hosts }),
         needed,
+        ...(offloads(found) && { hostNeeded: (await planner.estimate(found)).hostNeeded }),
         changesResult,
       },
     ];
   };
   const inPlace = await remedy([...layout, fewerRanks]);
   if (inPlace.length > 0) return inPlace;
+  const offloading = moreOffloaded(run);
+  const offloaded = offloading.length > 0 ? await remedy([...layout, fewerRanks, offloading]) : [];
+  const spread = await remedy([...layout, moreRanks(run, planner.machine.gpus)]);
+  const retrained = await remedy([...layout, fewerRanks, ...training], true);
+  const needsBoth = offloading.length > 0 && offloaded.length + retrained.length === 0;
   return [
-    ...(await remedy([...layout, moreRanks(run, planner.machine.gpus)])),
-    ...(await remedy([...layout, fewerRanks, ...training], true)),
+    ...offloaded,
+    ...spread,
+    ...(needsBoth ? await remedy([...layout, fewerRanks, offloading, ...training], true) : retrained),
   ];
 }

@@ -55,10 +55,10 @@ export async function openModel(
 export function shardModel(
   decoder: PretrainedDecoder,
   mesh: Mesh,
-  { seed, recompute, device }: Pick<TrainSettings, 'seed' | 'recompute' | 'device'>,
+  { seed, recompute, device, offload }: Pick<TrainSettings, 'seed' | 'recompute' | 'device' | 'offload'>,
   skipsTrained: boolean,
 ): Promise<ShardedDecoder> {
   const skipped = skipsTrained ? decoder.parameters().filter(({ trainable }) => trainable) : [];
   for (const parameter of skipped) parameter.reset({ initializer: constant(0) });
-  return withoutTimeout(() => shardDecoder(decoder, mesh, { seed, recompute, device }));
+  return withoutTimeout(() => shardDecoder(decoder, mesh, { seed, recompute, device, offload }));
 }

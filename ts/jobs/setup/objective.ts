@@ -1,8 +1,10 @@
 // The objective that a job's options ask for.
+
 import { createHash } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { exchangeJson } from '../../distributed/job/exchange-json.js';
 import { withoutTimeout } from '../../distributed/job/world.js';
+import type { Offload } from '../../distributed/sharding/offload.js';
 import { hasAdapter } from '../../models/adapters/adapter.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { shardDecoder } from '../../models/sharded/sharded-decoder.js';
@@ -17,7 +19,7 @@ import { counted } from '../../reporters/figures.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { changedHashes } from '../../run/resume/identity.js';
 import { isFile } from '../../support/files.js';
-import { hashOfModel, openBase, openOtherModel } from './other-models.js';
+import { hashOfModel, offloadOfOthers, openBase, openOtherModel } from './other-models.js';
 
 /** That of a run from before there were others. */
 const SUPERVISED: ObjectiveIdentity = { name: 'sft', code: null };
@@ -78,14 +80,22 @@ interface Setup extends ModelOnMesh {
 export async function prepareObjective(
   objective: Objective,
   setup: Setup,
-  { settings, report }: RankTask<EvalSettings & { readonly routerAuxLoss?: number; readonly out?: string }>,
+  {
+    settings,
+    report,
+  }: RankTask<
+    EvalSettings & { readonly routerAuxLoss?: number; readonly out?: string; readonly offload?: readonly Offload[] }
+  >,
 ): Promise<PreparedObjective> {
   const { mesh, decoder, dataSets, betweenWaves } = setup;
   const note = (message: string): void => report({ type: 'note', message });
   const sharded = (open: () => Promise<PretrainedDecoder>) =>
     withoutTimeout(async () => {
       const other = await open();
-      return Object.assign(shardDecoder(other, mesh, { device: settings.device }), { model: other });
+      return Object.assign(
+        shardDecoder(other, mesh, { device: settings.device, offload: offloadOfOthers(settings.offload) }),
+        { model: other },
+      );
     });
   const afterWave = async (done: number, examples: number): Promise<void> => {
     report({ type: 'evaluating', done, examples });

@@ -1,4 +1,5 @@
 // The models that an objective runs beside the job's own: a teacher, a reference or a reward model.
+import type { Offload } from '../../distributed/sharding/offload.js';
 import { targetsOf } from '../../models/adapters/names.js';
 import { loadDecoder } from '../../models/load.js';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
@@ -12,6 +13,10 @@ import { withBase } from './adapter-as-model.js';
 import { applyAdapterSettings, keepPacked } from './adapters.js';
 
 type Precision = Pick<EvalSettings, 'precision'>;
+
+/** Such a model has no optimizer and no backward pass. */
+export const offloadOfOthers = (offload: readonly Offload[] = []): Offload[] =>
+  offload.filter((part) => part === 'weights');
 
 const partsOf = (name: string) => withBase<Pick<EvalSettings, 'model' | 'revision' | 'adapter'>>({ model: name });
 

@@ -6,6 +6,7 @@ import { Experts } from '../../nn/layers/experts.js';
 import { KeyCache } from '../../nn/mixers/key-cache.js';
 import { batches, Mixer } from '../../nn/mixers/mixer.js';
 import type { AnyModule } from '../../nn/module.js';
+import type { Parameter } from '../../nn/parameter.js';
 import { type Device, memoryUse, noGrad, scope, type Tensor, tensor } from '../../tensor/index.js';
 import { concat, indexSelect } from '../../tensor/ops/general.js';
 import { DTYPE_BYTES, sizeOf } from '../../tensor/tensor.js';
@@ -41,6 +42,8 @@ export function inEvaluation<T>(modules: readonly AnyModule[], body: () => T): T
   }
 }
 
+const isGathered = ({ placement: { ranks = 1, offload } }: Parameter): boolean => ranks > 1 || offload === 'weights';
+
 export class Passes {
   readonly decoder: Decoder;
   readonly cache = new KeyCache();
@@ -72,14 +75,14 @@ export class Passes {
   }
 
   get device(): Device {
-    return this.decoder.head.weight.shard.device;
+    return this.decoder.head.weight.device;
   }
 
   /** Collective. Until `release`, weights are gathered only once: if `wanted`, or by default if all ranks have the room. */
   hold(wanted: boolean | undefined, limit = memoryUse(this.device).limit): void {
     const { group, device } = this;
-    if (!group || group.size === 1) return;
-    const gathered = this.decoder.parameters().filter(({ placement: { ranks = 1 } }) => ranks > 1);
+    const gathered = this.decoder.parameters().filter(isGathered);
+    if (!group || (group.size === 1 && gathered.length === 0)) return;
     const bytes = gathered.reduce((sum, { localShape, dtype }) => sum + sizeOf(localShape) * DTYPE_BYTES[dtype], 0);
     const neighbours = device === 'cpu' ? group.hosts.filter((host) => host === group.hosts[group.rank]).length : 1;
     const fits = bytes <= WEIGHTS_SHARE * (limit / neighbours - memoryUse(device).live);
@@ -138,7 +141,7 @@ export class Passes {
   /** Nothing is held where weights are gathered for each pass, to save memory. */
   #widenedHead(): { weight?: Tensor } | undefined {
     const { head } = this.decoder;
-    const isWhole = (head.weight.placement.ranks ?? 1) === 1 || this.#keepsWeights || this.#modelKeepsWeights;
+    const isWhole = !isGathered(head.weight) || this.#keepsWeights || this.#modelKeepsWeights;
     if (!head.lora || !isWhole) return undefined;
     const versions = head.parameters().map(({ version }) => version);
     if (this.#head?.versions.every((version, at) => version === versions[at])) return this.#head;

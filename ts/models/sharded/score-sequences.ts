@@ -28,7 +28,7 @@ function packedInPasses(
 export function scoreSequences(model: ShardedDecoder, mesh: Mesh, sequences: readonly Int32Array[]): number[] {
   const head = scoreHeadOf(model.model);
   // On a GPU a row's bits depend on the rest of its pass, and so would on the ranks.
-  const own = packedInPasses(sequences, mesh.reproducible && head.weight.shard.device === 'cuda' ? 0 : PASS_TOKENS);
+  const own = packedInPasses(sequences, mesh.reproducible && head.weight.device === 'cuda' ? 0 : PASS_TOKENS);
   const passes = Math.max(...exchangeJson(mesh.data, 'the passes that score', own.length));
   return Array.from({ length: passes }, (_, pass) => own[pass] ?? { tokens: [], boundaries: [0] }).flatMap((batch) =>
     evaluating(model.model, () =>

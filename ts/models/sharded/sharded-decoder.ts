@@ -12,6 +12,7 @@ import { addInOrder } from '../../distributed/loss/counts.js';
 import { HybridContext, type LossContext } from '../../distributed/loss/loss-context.js';
 import type { ScopedGroup } from '../../distributed/loss/scoped-group.js';
 import type { MeshGroups } from '../../distributed/mesh.js';
+import { checkOffload, offloadActivations } from '../../distributed/sharding/offload.js';
 import { ShardedModel, type ShardOptions } from '../../distributed/sharding/sharding.js';
 import { checkOptions, ShardlineError } from '../../native/index.js';
 import { Dropout } from '../../nn/layers/dropout.js';
@@ -122,10 +123,16 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
   readonly #spreadsExperts: boolean;
 
   /** @internal */
-  constructor(decoder: Decoder, mesh: MeshGroups, { recompute, ...options }: ShardDecoderOptions = {}) {
+  constructor(decoder: Decoder, mesh: MeshGroups, { recompute, offload = [], ...options }: ShardDecoderOptions = {}) {
+    checkOffload(offload);
     if ((mesh.context?.size ?? 1) > 1) checkDivisible(decoder.layers);
-    super(decoder, mesh, { ...options, units: decoder.stages() });
+    super(decoder, mesh, {
+      ...options,
+      offload: offload.filter((part) => part !== 'activations'),
+      units: decoder.stages(),
+    });
     if (recompute !== undefined) for (const layer of decoder.layers) layer.recomputes = recompute;
+    if (offload.includes('activations')) offloadActivations(decoder.layers);
     this.#seed = options.seed ?? 0;
     this.#dropouts = decoder
       .modules()
@@ -240,7 +247,7 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
   #agreeOnTiles(boundaries: readonly number[], rows: number): number {
     const { data, shards = data, reproducible } = this.mesh;
     if (!this.#spreadsExperts || reproducible) return 0;
-    const own = tileCount(boundaries, rows, this.model.head.weight.shard.device);
+    const own = tileCount(boundaries, rows, this.model.head.weight.device);
     return Math.max(...exchangeJson(shards, 'the tiles of a pass', own));
   }
 
@@ -265,6 +272,6 @@ export class ShardedDecoder extends ShardedModel<Decoder> {
 
 /** Spreads a decoder over a mesh. Each rank loads or initializes only its own shards. */
 export function shardDecoder(decoder: Decoder, mesh: MeshGroups, options?: ShardDecoderOptions): ShardedDecoder {
-  checkOptions('shardDecoder', options, ['recompute', 'expertGroups', 'seed', 'device']);
+  checkOptions('shardDecoder', options, ['recompute', 'expertGroups', 'seed', 'device', 'offload']);
   return new ShardedDecoder(decoder, mesh, options);
 }

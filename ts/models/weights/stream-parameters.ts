@@ -1,7 +1,9 @@
 // Brings sharded parameters to one rank piece by piece, so that it can write them without ever holding them.
+
 import { allOrNone, shareResults } from '../../distributed/job/all-or-none.js';
 import { abandonOnError } from '../../distributed/job/failure.js';
 import type { Group } from '../../distributed/job/group.js';
+import { byGpuBetweenHosts } from '../../distributed/sharding/offload.js';
 import { ShardlineError } from '../../native/index.js';
 import type { Parameter } from '../../nn/parameter.js';
 import { masterOf } from '../../optim/write.js';
@@ -50,7 +52,8 @@ function bringToFirstRank(parameter: Parameter, { owner, start, offset, length }
   const send = group.ranks.map((_, rank) => (rank === 0 ? own.size : 0));
   const receive = group.ranks.map((_, rank) => (rank === owner && group.rank === 0 ? length : 0));
   // The type that travels must not depend on which ranks hold a master.
-  return abandonOnError(group, () => group.allToAll(cast(own, 'f32'), send, receive, `stream ${path}`));
+  const stream = (values: Tensor): Tensor => group.allToAll(values, send, receive, `stream ${path}`);
+  return abandonOnError(group, () => byGpuBetweenHosts(parameter, group, cast(own, 'f32'), stream));
 }
 
 /**

@@ -3,6 +3,7 @@ import { allOrNone } from '../../distributed/job/all-or-none.js';
 import { exchangeJson } from '../../distributed/job/exchange-json.js';
 import { abandonOnError } from '../../distributed/job/failure.js';
 import type { Group } from '../../distributed/job/group.js';
+import { byGpuBetweenHosts } from '../../distributed/sharding/offload.js';
 import { native } from '../../native/index.js';
 import type { Parameter, Region } from '../../nn/parameter.js';
 import { scope, type Tensor } from '../../tensor/index.js';
@@ -63,8 +64,9 @@ export function transfer<T extends Transfer>(
   fill: (transfer: T, target: Tensor) => void,
   take: (transfer: T, values: Tensor) => void,
 ): void {
-  const device = transfers[0]?.job.parameter.shard.device;
-  if (!device) return;
+  const parameter = transfers[0]?.job.parameter;
+  if (!parameter) return;
+  const { device } = parameter.shard;
   const [rank, size] = [ranks?.rank ?? 0, ranks?.size ?? 1];
   const leaving = transfers.filter(({ from }) => from === rank);
   const arriving = transfers.filter(({ to }) => to === rank);
@@ -78,7 +80,9 @@ export function transfer<T extends Transfer>(
       if (over) zeros([inbox.size], 'f32', device).dispose();
       return values;
     });
-    const received = over ? abandonOnError(over, () => over.allToAll(sent, outbox.counts, inbox.counts, LABEL)) : sent;
+    const exchange = (group: Group): Tensor =>
+      byGpuBetweenHosts(parameter, group, sent, (all) => group.allToAll(all, outbox.counts, inbox.counts, LABEL));
+    const received = over ? abandonOnError(over, () => exchange(over)) : sent;
     if (over) sent.dispose();
     allOrNone(ranks, LABEL, () => {
       for (const { one, at } of inbox.places) scope(() => take(one, received.view(at, [one.length])));

@@ -1,7 +1,9 @@
 // Finds where a run goes on, and checks that it is the same run.
+
 import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import type { KeepWhole } from '../../distributed/sharding/keep-whole.js';
+import { offloadOfParameters } from '../../distributed/sharding/offload.js';
 import type { ShardedDecoder } from '../../models/sharded/sharded-decoder.js';
 import { option, ShardlineError } from '../../native/index.js';
 import type { Accumulator } from '../../optim/accumulator.js';
@@ -125,12 +127,20 @@ function callsWarning(
   return changed.length > 0 ? `the run goes on with other content in ${changed.join(' and ')}` : undefined;
 }
 
+/** The CPU's optimizer rounds in its own way. */
+const steppedOnHost = (offload: unknown): string | undefined =>
+  Array.isArray(offload) && offloadOfParameters(offload) ? 'optimizer' : undefined;
+
 /** What will make a reproducible run's bits differ from those that it would have had. */
 function driftWarning({ options, processor }: CheckpointState, settings: TrainSettings): string | undefined {
   if (options.reproducible !== true) return undefined;
-  const before: Record<string, unknown> = { ...options, processor };
-  const now: Record<string, unknown> = { ...settings, processor: processorOf(settings.device) };
-  const causes = [...namesWhere(TRAIN_SCHEMA.shape, ({ changesBits }) => changesBits), 'processor']
+  const before: Record<string, unknown> = { ...options, processor, offload: steppedOnHost(options.offload) };
+  const now: Record<string, unknown> = {
+    ...settings,
+    processor: processorOf(settings.device),
+    offload: steppedOnHost(settings.offload),
+  };
+  const causes = [...namesWhere(TRAIN_SCHEMA.shape, ({ changesBits }) => changesBits), 'processor', 'offload']
     .filter((name) => before[name] !== now[name])
     .map((name) => {
       const subject = name === 'processor' ? 'the processor' : option(name);
