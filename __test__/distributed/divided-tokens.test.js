@@ -62,7 +62,7 @@ test('ranks get every token once, equally many, and equal causal work', (t) => {
   }
 });
 
-const QUICK = ['gemma4_text', 'gpt_oss', 'qwen3_5_text'];
+const QUICK = ['gpt_oss', 'qwen3_5_text'];
 
 test("three ranks give one process's bits and gradients, whatever the mixers and lengths", async (t) => {
   const names = SWEEPS ? CASES.filter((name) => !name.endsWith('-stacked')) : QUICK;
@@ -71,7 +71,7 @@ test("three ranks give one process's bits and gradients, whatever the mixers and
     ...{ name, layout: layoutOf(name), microbatches: [[1, 23, 0, 5]] },
     ...(at % 2 === 0 && { recompute: true, tiles }),
   }));
-  const few = sampled(QUICK, 2).flatMap((name) =>
+  const few = (SWEEPS ? [...QUICK, 'deepseek_v3', 'gemma4_text', 'lfm2'] : ['qwen3_5_text']).flatMap((name) =>
     [[2], []].map((lengths) => ({ name, layout: layoutOf(name), microbatches: [lengths], recompute: true })),
   );
   const settings = { max_position_embeddings: 1024, sliding_window: 70 };
@@ -149,7 +149,7 @@ inSweeps(test)(
   },
 );
 
-test('what cannot be divided is refused by name', async (t) => {
+inSweeps(test)('what cannot be divided is refused by name', async (t) => {
   const base = { model: fixturePath('llama'), device: 'cpu', maxLength: 16, ranks: 2, contextParallel: 2 };
   await t.throwsAsync(plan({ ...base, ranks: 3 }), {
     message: /context.?parallel.* 2 must divide the number of ranks/i,

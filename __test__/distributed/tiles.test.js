@@ -6,7 +6,7 @@ import { assertAsAlone, passOf, tiling } from './long-examples.js';
 
 const test = ava.serial;
 const tiles = { long: 10, rows: 8 };
-const NAMES = SWEEPS ? CASES.filter((name) => !name.endsWith('-stacked')) : ['gpt2', 'olmoe'];
+const NAMES = SWEEPS ? CASES.filter((name) => !name.endsWith('-stacked')) : ['olmoe'];
 
 test('tiles give the bits and the gradients of whole rows, inside a recomputed block too', async (t) => {
   for (const name of NAMES) {
