@@ -14,31 +14,8 @@ from transformers.utils import logging
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS, QUANTIZED = (ROOT / "__test__/fixtures" / name for name in ("models", "quantized"))
-DOCUMENTS = json.loads((MODELS / "llama/expected.json").read_text())["documents"]
 TOLERANCE = 1e-4
 LOADING = dict(dtype=torch.float32, experts_implementation="eager")
-RUNS = {
-    "full": [],
-    "lora": ["--lora-rank", "2"],
-    "lora with modules": ["--lora-rank", "2", "--rslora", "--train-modules", "lm_head"],
-    "lora with dropout": ["--lora-rank", "2", "--lora-dropout", "0.1"],
-}
-OUR_LOGITS = """
-import { loadAdapter, loadDecoder } from './dist/index.js';
-const [tokens, model, adapter] = process.argv.slice(1);
-const decoder = await loadDecoder(model);
-if (adapter) loadAdapter(decoder, adapter);
-const ids = Int32Array.from(JSON.parse(tokens));
-const { hidden } = decoder.initialize().train(false).call({ tokens: ids, boundaries: [0, ids.length] });
-console.log(JSON.stringify(decoder.head.call(hidden).toArray()));
-"""
-
-
-def node(*arguments):
-    result = subprocess.run(["node", *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(result.stderr)
-    return result.stdout
 
 
 def is_nested(folder):
@@ -61,33 +38,29 @@ def load_adapter(folder, base):
     return AutoPeftModelForCausalLM.from_pretrained(folder, **LOADING)
 
 
-def errors_between(models, *ours):
-    expected = torch.tensor(json.loads(node("--input-type=module", "-e", OUR_LOGITS, DOCUMENTS[0], *ours)))
-    found = [model.eval()(torch.tensor(DOCUMENTS[:1])).logits.flatten() for model in models]
-    return [((logits - expected).abs().max() / expected.abs().max()).item() for logits in found]
-
-
-def errors_of(base, flags, scratch):
-    data, out = scratch / "data.jsonl", scratch / "run"
-    data.write_text("".join(json.dumps({"input_ids": tokens}) + "\n" for tokens in DOCUMENTS))
-    common = ["--model", base, "--data", data, "--out", out, "--steps", 3, "--lr", 0.02, "--ranks", 2]
-    node("dist/cli/main.js", "train", *common, *flags)
-    if not flags:
-        return errors_between([load_model(out / "model")], out / "model")
-    node("dist/cli/main.js", "export", out, "--merge", "--export-dtype", "f32", "--out", scratch / "merged")
+def models_in(out, base):
+    if (out / "model").exists():
+        return [load_model(out / "model")]
     loads = json.loads((base / "expected.json").read_text()).get("loadsInTransformers", True)
-    adapted = [load_adapter(out / "adapter", base)] if loads else []
-    return errors_between([*adapted, load_model(scratch / "merged")], base, out / "adapter")
+    return [*([load_adapter(out / "adapter", base)] if loads else []), load_model(out / "merged")]
+
+
+def worst_error(base, out, tokens, logits):
+    expected = torch.tensor(logits)
+    found = [model.eval()(torch.tensor([tokens])).logits.flatten() for model in models_in(Path(out), Path(base))]
+    return ((torch.stack(found) - expected).abs().max() / expected.abs().max()).item()
 
 
 logging.disable_progress_bar()
+torch.set_num_threads(1)
 warnings.filterwarnings("error", "Unexpected keyword arguments")
 failed = False
 bases = sorted(path for folder in (MODELS, QUANTIZED) for path in folder.iterdir() if path.is_dir())
-for base in (path for path in bases if path.name in sys.argv or not sys.argv[1:]):
-    for name, flags in RUNS.items():
-        with tempfile.TemporaryDirectory() as scratch:
-            worst = max(errors_of(base, flags, Path(scratch)))
+chosen = [path for path in bases if path.name in sys.argv or not sys.argv[1:]]
+with tempfile.TemporaryDirectory() as scratch:
+    lines = subprocess.check_output(["node", ROOT / "__test__/scripts/make-exports.js", scratch, *chosen], text=True)
+    for result in map(json.loads, lines.splitlines()):
+        worst = worst_error(**result)
         failed |= not worst <= TOLERANCE
-        print(f"{base.name}, {name}: {worst:.1e} of the largest logit", "" if worst <= TOLERANCE else "FAILED")
+        print(f"{Path(result['out']).name}: {worst:.1e} of the largest logit", "" if worst <= TOLERANCE else "FAILED")
 sys.exit(failed)
