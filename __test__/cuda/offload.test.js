@@ -187,3 +187,44 @@ sweepTest('a run that is out of memory names flags, and then fits with them', as
   t.regex(flags, /--offload/);
   t.like(await train({ ...options, ...optionsOf(flags), out: at('advised') }), { steps: 2 });
 });
+
+class Stack extends sl.nn.Module {
+  layers = range(3).map(() => new sl.nn.Linear(5, 5));
+  gain = new sl.nn.Parameter([5], sl.nn.constant(2));
+
+  forward(x, depth) {
+    const deep = this.layers.slice(0, depth).reduce((hidden, layer) => sl.ops.tanh(layer.call(hidden)), x);
+    return sl.ops.sum(sl.ops.mul(deep, this.gain.value));
+  }
+}
+
+/** The first rank skips two units. */
+export function gradientsOfStack(world, offloads) {
+  const mesh = new sl.Mesh(world);
+  return offloads.map((offload) =>
+    sl.scope(() => {
+      const stack = new Stack();
+      const model = sl.shard(stack, mesh, { units: stack.layers, seed: 1, device: 'cuda', offload });
+      const [context, x] = [mesh.lossContext(), sl.ops.full([2, 5], 0.5 + world.rank)];
+      const sum = model.forward(context, () => stack.call(x, world.rank === 0 ? 1 : 3));
+      const gradients = sl.backward(context.complete(sum, 2).sum);
+      const found = stack.parameters().map((one) => gradients.get(one)?.toArray());
+      const { device } = stack.gain.shard;
+      model.dispose();
+      return { device, found };
+    }),
+  );
+}
+
+onGpus(2, sweepTest)("a program's own model offloads, whichever units a rank skips", async (t) => {
+  const offloads = [[], ['activations'], ['optimizer'], ['weights'], ALL];
+  const byRank = await runRanks(2, import.meta.url, 'gradientsOfStack', offloads);
+  for (const results of [gradientsOfStack(sl.world(), offloads), ...byRank]) {
+    t.deepEqual(
+      results.map(({ device }) => device),
+      ['cuda', 'cuda', 'cpu', 'cpu', 'cpu'],
+    );
+    for (const { found } of results.slice(1)) t.deepEqual(found, results[0].found);
+  }
+  t.throws(() => gradientsOfStack(sl.world(), ['weights']), { message: /must list some of/ });
+});

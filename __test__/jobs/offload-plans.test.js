@@ -56,7 +56,7 @@ test('a plan offers to offload only what the host has room for', async (t) => {
   t.like(cramped, { fits: false, remedies: [{ flags: '--optimizer adamw8bit', changesResult: true }] });
 });
 
-test('a plan offers to divide a long example over the ranks that are there', async (t) => {
+inSweeps(test)('a plan offers to divide a long example over the ranks that are there', async (t) => {
   const model = writeConfig(scratchFolder(t), { ...LLAMA_8B, num_hidden_layers: 1, vocab_size: 1000 });
   const options = { model, device: 'cuda', ranks: 2, maxLength: 65536, batchSize: 2, recompute: true };
   const memory = (0.85 * (await plan({ ...options, memory: 80 })).needed) / GIB;
