@@ -1,4 +1,4 @@
-import { readFileSync, writeFileSync } from 'node:fs';
+import { cpSync, readFileSync, writeFileSync } from 'node:fs';
 import ava from 'ava';
 import * as sl from '../../dist/index.js';
 import { plan } from '../../dist/jobs/plan/index.js';
@@ -228,4 +228,23 @@ inSweeps(test)('ranks score different numbers of sequences', async (t) => {
     1e-5,
   );
   t.deepEqual(second, []);
+});
+
+test('a resume of GRPO says when its reward model or module has changed, and not when one has moved', async (t) => {
+  const { at, options } = await pairRun(t, { steps: 1 });
+  for (const seed of [1, 2])
+    await train({ ...options, objective: 'reward', seed, checkpoints: false, out: at(`seed-${seed}`) }, IN_PROCESS);
+  cpSync(at('seed-1'), at('moved'), { recursive: true });
+  const warns = async (steps, run, sign) => {
+    writeFileSync(at('reward.mjs'), `export const size = ({ completion }) => ${sign} * completion.length;`);
+    const sampling = { objective: 'grpo', reward: [at('reward.mjs'), at(run, 'model')], samples: 2, maxNewTokens: 2 };
+    const warnings = [];
+    const onWarning = (message) => void warnings.push(message);
+    await new sl.Trainer({ ...options, ...sampling, steps, resume: true }, { onWarning }).run(IN_PROCESS);
+    return /other content in `reward`/.test(warnings.join());
+  };
+  t.false(await warns(1, 'seed-1', 1));
+  t.false(await warns(2, 'moved', 1));
+  t.true(await warns(3, 'seed-2', 1));
+  t.true(await warns(4, 'seed-2', -1));
 });

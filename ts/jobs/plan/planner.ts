@@ -8,7 +8,7 @@ import { isBuiltIn, loadObjective } from '../../objectives/load.js';
 import type { Objective } from '../../objectives/objective.js';
 import { reward } from '../../objectives/reward.js';
 import { sft } from '../../objectives/sft.js';
-import { isFolder } from '../../support/files.js';
+import { isRewardModule } from '../../rollouts/rewards.js';
 import { DTYPE_BYTES } from '../../tensor/tensor.js';
 import { maxLengthOf } from '../setup/examples.js';
 import { openModel } from '../setup/model.js';
@@ -130,7 +130,8 @@ export class Planner {
     const decoder = await openConfig(run, this.decoder.folder, objective);
     applyRows(decoder, rowsOf(this.decoder));
     const others = new Map<string, PretrainedDecoder>();
-    for (const name of [run.teacher ?? [], run.reference ?? [], run.reward?.filter(isFolder) ?? []].flat())
+    const rewardModels = run.reward?.filter((one) => !isRewardModule(one)) ?? [];
+    for (const name of [run.teacher ?? [], run.reference ?? [], rewardModels].flat())
       others.set(name, await openOtherModel(name, run, () => {}, false));
     return {
       decoder,

@@ -16,6 +16,7 @@ import { type ModelOnMesh, PreparedObjective } from '../../objectives/prepared.j
 import type { EvalSettings } from '../../options/options.js';
 import { badOption } from '../../options/parse-options.js';
 import { counted } from '../../reporters/figures.js';
+import { isRewardModule } from '../../rollouts/rewards.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { changedHashes } from '../../run/resume/identity.js';
 import { isFile } from '../../support/files.js';
@@ -37,7 +38,10 @@ async function inputsOf({ settings, report }: RankTask<EvalSettings>): Promise<P
     if (model !== undefined) models[name] = await hashOfModel(model, settings, report);
   for (const [name, paths] of Object.entries({ reward, tools: tools === undefined ? [] : [tools] })) {
     const hash = createHash('sha256').update(String(paths.length));
-    for (const path of paths.filter(isFile)) hash.update(readFileSync(path));
+    for (const path of paths) {
+      if (isFile(path)) hash.update(readFileSync(path));
+      else if (name === 'reward' && !isRewardModule(path)) hash.update(await hashOfModel(path, settings, report));
+    }
     if (paths.length > 0) calls[name] = hash.digest('hex');
   }
   return Object.fromEntries(Object.entries({ models, calls }).filter(([, some]) => Object.keys(some).length > 0));
