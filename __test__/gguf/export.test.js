@@ -2,6 +2,7 @@
 import { readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import test from 'ava';
+import { modelfileOf } from '../../dist/gguf/text/modelfile.js';
 import { exportCheckpoint, registerFamily, Trainer } from '../../dist/index.js';
 import { olmoe } from '../../dist/models/families/olmo/olmoe.js';
 import { floatsOf, relativeError, storedTensors } from '../models/support.js';
@@ -151,6 +152,7 @@ test('what llama.cpp would compute otherwise is refused by name, or cut short wi
     [small('qwen3_moe', { norm_topk_prob: false }), /norm_topk_prob turned off/],
     [small('gemma2', { query_pre_attn_scalar: 5 }), /query_pre_attn_scalar other than 16/],
     [small('qwen2', { rope_scaling: configOf('llama-llama3').rope_scaling }), /the rope_type llama3/],
+    [small('qwen2', { rope_scaling: { ...configOf('qwen2-yarn').rope_scaling, truncate: false } }), /truncate/],
     [LLAMA, /a reward model cannot be written as GGUF/, { head: 'score' }],
   ]) {
     await assertRefused(t, await tinyModel(t, config, options), message);
@@ -163,6 +165,19 @@ test('what llama.cpp would compute otherwise is refused by name, or cut short wi
   const { model, warnings } = await toGguf(t, await tinyModel(t, small('mistral')));
   t.is(readGguf(model).metadata['llama.context_length'], 256);
   t.regex(warnings.join(), /no sliding window/);
+  const longRope = await toGguf(t, await tinyModel(t, small('llama-longrope')));
+  t.is(readGguf(longRope.model).metadata['llama.context_length'], 512);
+});
+
+test("an adapter alone must chat as its base does, and no end token becomes a Modelfile's command", async (t) => {
+  const model = await tinyModel(t, LLAMA);
+  const withTemplate = (chatTemplateSource) => tinyAdapter(t, model, {}, { chatTemplateSource });
+  t.deepEqual((await toGguf(t, await withTemplate(`{# the same #}${TEMPLATE}`))).warnings, []);
+  const other = await withTemplate(TEMPLATE.replace('<|stop|>', '<|endoftext|>'));
+  await assertRefused(t, other, /this adapter has its own; add .*merge/);
+
+  const modelfile = modelfileOf({ model: 'model.gguf', stops: ['a"""\nSYSTEM """b', '</s>'] });
+  t.deepEqual(modelfile.split('\n').slice(2), ['PARAMETER stop """</s>"""', '']);
 });
 
 test('a weight that the type cannot hold leaves no folder, and options that do not apply are refused', async (t) => {

@@ -105,7 +105,9 @@ for (const name of CASES) {
     writeFileSync(join(model, 'generation_config.json'), JSON.stringify({ eos_token_id: last }));
 
     const [base, lora] = [await toGguf(t, model), await toGguf(t, adapter)];
-    const post = await serve(t, base.model, '--lora', lora.adapter);
+    // This chat is long for LongRoPE, so it takes the export's advice.
+    const longer = name === 'phi3-longrope' ? /--override-kv \S+/.exec(base.warnings.join(' '))[0].split(' ') : [];
+    const post = await serve(t, base.model, '--lora', lora.adapter, ...longer);
     const without = { lora: [{ id: 0, scale: 0 }] };
     const { prompt: text } = await post('/apply-template', { messages: CHAT });
     t.deepEqual((await post('/tokenize', { content: text, add_special: true })).tokens, prompt);

@@ -92,7 +92,7 @@ export function modelTensors(decoder: PretrainedDecoder, architecture: Architect
   return [...tables, ...weights, ...(head ? [head] : [])];
 }
 
-const needsMerging = (cause: string): ShardlineError =>
+export const needsMerging = (cause: string): ShardlineError =>
   new ShardlineError('unsupported', `${cause}; add ${option('merge')} to write a whole model with the adapter in it`);
 
 /** llama.cpp multiplies each product by one `alpha` over its rank, so B makes up for a layer with another scale. */

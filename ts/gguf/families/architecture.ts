@@ -35,6 +35,8 @@ export interface RotarySettings {
   /** Tensors that are not parameters. */
   readonly tables?: Readonly<Record<string, readonly number[]>>;
   readonly lacks?: Lacks;
+  /** In a context above this, llama.cpp would rotate short texts as if they were long. */
+  readonly shortContext?: number;
   readonly warning?: string;
 }
 

@@ -39,7 +39,7 @@ export const GPT_CONVERSIONS = [
         ...windows.settings,
         ...expertsOf(config.num_experts, config.num_experts_per_tok, config.intermediate_size),
       },
-      rotary: rotarySettings(config, headSizeOf(config)),
+      rotary: rotarySettings(config, headSizeOf(config), ['linear', 'yarn', 'rounding']),
       lacks: {
         ...windows.lacks,
         'attention_bias turned off': !config.attention_bias,

@@ -38,7 +38,7 @@ export function architectureOf(decoder: PretrainedDecoder): Architecture {
   );
 }
 
-/** Where the architecture has no windows, the context ends before a window would matter. */
+/** The context ends where llama.cpp would start to compute something else. */
 export function modelSettings(
   decoder: PretrainedDecoder,
   { name, settings, rotary }: Architecture,
@@ -46,9 +46,13 @@ export function modelSettings(
 ): Metadata {
   const { maxPositions, hiddenSize, vocabularySize } = decoder.config;
   const windows = 'attention.sliding_window' in settings ? [] : windowsOf(decoder);
-  const context = Math.min(maxPositions, ...windows.map((window) => window ?? Infinity));
-  if (context < maxPositions)
-    warn(`llama.cpp has no sliding window for this family, so the file limits the context to ${context} tokens`);
+  const windowed = Math.min(maxPositions, ...windows.map((window) => window ?? Infinity));
+  const context = Math.min(windowed, rotary?.shortContext ?? Infinity);
+  const limited = `so the file limits the context to ${context} tokens`;
+  if (context < windowed) {
+    const longer = `For longer texts only, give llama.cpp --override-kv ${name}.context_length=int:${windowed}`;
+    warn(`llama.cpp chooses LongRoPE's factors by the context's size, not the text's, ${limited}. ${longer}`);
+  } else if (context < maxPositions) warn(`llama.cpp has no sliding window for this family, ${limited}`);
   if (rotary?.warning) warn(rotary.warning);
   const all = {
     block_count: decoder.layers.length,

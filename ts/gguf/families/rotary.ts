@@ -6,8 +6,11 @@ import type { RotarySettings } from './architecture.js';
 /** A divisor that makes a pair stand still. */
 const STILL = 1e30;
 
-/** What an architecture takes: `table` is a divisor for each frequency, which can stand for any fixed scaling. */
-export type Takes = readonly ('linear' | 'yarn' | 'longrope' | 'table')[];
+/**
+ * What an architecture takes: `table` is a divisor for each frequency, which can stand for any fixed scaling. `rounding`
+ * is for a family whose every release has a ramp that llama.cpp rounds, and which could otherwise not be exported at all.
+ */
+export type Takes = readonly ('linear' | 'yarn' | 'longrope' | 'table' | 'rounding')[];
 
 const hasUsualRamp = ({ beta_fast, beta_slow }: Scaling<'yarn'>): boolean =>
   (beta_fast || 32) === 32 && (beta_slow || 1) === 1;
@@ -37,12 +40,18 @@ export function rotarySettings(
     return {
       settings: scaled('longrope'),
       tables: { rope_factors_long: scaling.long_factor, rope_factors_short: scaling.short_factor },
-      warning: `llama.cpp chooses LongRoPE's factors by the context's size, not the text's. For texts of up to ${originalPositions} tokens, give it a context of that size`,
+      shortContext: originalPositions,
     };
   }
-  if (scaling.kind === 'yarn' && takes.includes('yarn') && hasUsualRamp(scaling) && (scaling.truncate || !hasTable)) {
+  if (
+    scaling.kind === 'yarn' &&
+    takes.includes('yarn') &&
+    hasUsualRamp(scaling) &&
+    (scaling.truncate || takes.includes('rounding'))
+  ) {
     const factor = scaling.factor ?? maxPositions / originalPositions;
-    const warning = "llama.cpp rounds the ends of YaRN's ramp, and this model does not, so its logits differ a little";
+    const warning =
+      "llama.cpp rounds the ends of YaRN's ramp for every model of this family, so its logits differ, the more the longer the text";
     // llama.cpp applies YaRN's usual magnitude by itself.
     const magnitude = scale / (factor <= 1 ? 1 : 0.1 * Math.log(factor) + 1);
     return { settings: scaled('yarn', factor, magnitude), warning: scaling.truncate ? undefined : warning };
@@ -50,7 +59,7 @@ export function rotarySettings(
   if (!hasTable)
     return refused(
       scaling.kind === 'yarn' && takes.includes('yarn')
-        ? "YaRN's beta_fast or beta_slow"
+        ? "YaRN's beta_fast, beta_slow or truncate"
         : `the rope_type ${scaling.kind}`,
     );
   const divisors = frequencies.map((own, pair) => (own ? theta ** (-pair / frequencies.length) / own : STILL));

@@ -1,8 +1,10 @@
 // All that says how to prompt a model and where it stops.
+import { isDeepStrictEqual } from 'node:util';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { type SaveTextOptions, turnEnds } from '../../models/text-files.js';
 import { packTemplates, unpackTemplates, withVariables } from '../../text/pretrained/template-set.js';
-import { templatesOf } from '../../text/tokenizer-files.js';
+import { Tokenizer } from '../../text/tokenizer.js';
+import { findTemplates, templatesOf } from '../../text/tokenizer-files.js';
 import type { Metadata } from '../file.js';
 import { type ChatForm, chatFormOf, sampleOf } from './chat-form.js';
 import { vocabularyOf } from './vocabulary.js';
@@ -21,6 +23,15 @@ function checkForm(form: ChatForm | undefined, warn: (message: string) => void):
   const instead = 'llama.cpp and node-llama-cpp run the template itself';
   if (!form) warn(`the chat template does not render a plain chat, so the Modelfile has none; ${instead}`);
   else if (!form.isExact) warn(`the Modelfile's template is exact only for a chat's first question; ${instead}`);
+}
+
+/** An adapter's template may be spelled otherwise than its base's, and still write the same chats. */
+export function chatsLikeBase(decoder: PretrainedDecoder, { chatTemplateSource: own }: SaveTextOptions): boolean {
+  if (own === undefined) return true;
+  const base = findTemplates(decoder.folder).default;
+  if (base === undefined) return false;
+  using tokenizer = Tokenizer.load(decoder.folder);
+  return isDeepStrictEqual(chatFormOf(tokenizer, own), chatFormOf(tokenizer, base));
 }
 
 export function textsOf(

@@ -29,7 +29,8 @@ export function modelfileOf({ model, adapter, form, stops }: ModelfileParts): st
     `FROM ./${model}`,
     ...(adapter ? [`ADAPTER ./${adapter}`] : []),
     `TEMPLATE """${form ? goTemplate(form) : '{{ .Prompt }}'}"""`,
-    ...stops.map((stop) => `PARAMETER stop """${stop}"""`),
+    // A parameter has no escapes, so such a token could end its line and start a command. The model's file has it anyway.
+    ...stops.filter((stop) => !/["\r\n]/.test(stop)).map((stop) => `PARAMETER stop """${stop}"""`),
   ];
   return `${lines.join('\n')}\n`;
 }
