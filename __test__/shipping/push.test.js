@@ -3,6 +3,8 @@ import test from 'ava';
 import { parse } from 'yaml';
 import { exportCheckpoint, pushToHub, Trainer } from '../../dist/index.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
+import { configOf } from '../gguf/cases.js';
+import { tinyModel, toGguf } from '../gguf/support.js';
 import { scratchFolder } from '../support/scratch.js';
 import { inSweeps } from '../support/sweeps.js';
 import { assertFails, cli, metricsOf, tinyRun, writeModel, writeRows } from '../trainer/support.js';
@@ -91,6 +93,22 @@ test.serial('a run goes to a private repository with its card, and nothing local
   t.regex(warnings.join(), /give what it was exported from/);
   t.is(hub.requests.length, requests);
   await t.throwsAsync(pushToHub(at('merged'), { repo }, hooks), { message: /holds an adapter/ });
+});
+
+test.serial('a GGUF export arrives whole, and leaves the card of a model that it joins', async (t) => {
+  const [hub, { hooks }] = [await useMockUploads(t), listening()];
+  const model = await tinyModel(t, configOf('llama', { num_hidden_layers: 1 }));
+  const { out } = await toGguf(t, model);
+  await pushToHub(out, { repo: 'me/gguf' }, hooks);
+  const { 'README.md': card, ...files } = hub.repos['me/gguf'].files;
+  t.deepEqual(files, { Modelfile: readFileSync(`${out}/Modelfile`), 'model.gguf': readFileSync(`${out}/model.gguf`) });
+  t.is(metadataOf(card).library_name, 'gguf');
+  t.false([card, ...Object.values(files)].join().includes('shardline-test-'));
+
+  const first = await pushToHub(model, { repo }, hooks);
+  await pushToHub(out, { repo }, hooks);
+  t.deepEqual(Object.keys(hub.repos[repo].files).sort(), [...first.files, ...Object.keys(files)].sort());
+  t.is(String(hub.repos[repo].files['README.md']), first.card);
 });
 
 inSweeps(test.serial)('a local base is not named, and data on the Hub is', async (t) => {

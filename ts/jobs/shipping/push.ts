@@ -99,8 +99,11 @@ export async function pushToHub(given: string, options: PushOptions, report: Rep
     warn(`${repo} stays private, since its history would be published too; change that at ${hub.page}/settings`);
   const deleted = leftovers(repo, remote, kind, files);
   if (deleted.length > 0) note(`removing ${deleted.join(', ')}, of an earlier upload`);
-  const isEdited = remote.paths.includes(CARD_FILE) && !(await hub.read(remote.commit, CARD_FILE)).includes(CARD_MARK);
-  if (isEdited) warn(`${repo} keeps its own ${CARD_FILE}; ${option('dryRun')} shows the card that it would get`);
+  // Beside a model or an adapter, GGUF files are only a copy, and the card stays the original's.
+  const isCopy = kind === 'gguf' && remote.paths.some((path) => path.endsWith('.safetensors'));
+  const keepsCard =
+    remote.paths.includes(CARD_FILE) && (isCopy || !(await hub.read(remote.commit, CARD_FILE)).includes(CARD_MARK));
+  if (keepsCard) warn(`${repo} keeps its own ${CARD_FILE}; ${option('dryRun')} shows the card that it would get`);
   else files.set(CARD_FILE, new Blob([card]));
 
   const commit = await hub.commit({
