@@ -22,8 +22,11 @@ import {
   Tokenizer,
   tensor,
 } from '../../dist/index.js';
+import { chatChoice } from '../../dist/server/chat-choice.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { Dialogue } from '../../dist/text/chat/index.js';
+import { CallForm } from '../../dist/text/chat/sampled/call-form.js';
+import { EXAMPLE } from '../../dist/text/chat/sampled/call-syntax.js';
 import { CALL, CALLING, distinct, scripted } from '../rollouts/support.js';
 import { scratchFolder } from '../support/scratch.js';
 import { seededRandom } from '../support/seeded-random.js';
@@ -191,6 +194,24 @@ test.serial("in each template's form, what is streamed begins the turn, and a fo
     }
     t.is(dialogue.readSoFar(chat, text).content, message.content, name);
     t.like(dialogue.readText(chat, dialogue.startOfCall(chat, '\n', 'add') + parts[2]).calls, [{ name: 'add' }], name);
+  }
+});
+
+test.serial("a call's long integers keep their digits, in each syntax", (t) => {
+  const id = '1234567890123456789';
+  const tagged = (name, fields) =>
+    `<call><fn=${name}>${Object.entries(fields)
+      .map(([key, value]) => `<arg=${key}>${value}</arg>`)
+      .join('')}</fn></call>`;
+  const listed = (name, fields) =>
+    `<call>${name}(${Object.entries(fields).map(([key, value]) => `${key}=${JSON.stringify(value)}`)})</call>`;
+  const asJson = (name, fields) => `<call>${JSON.stringify({ name, arguments: fields })}</call>`;
+  for (const write of [tagged, listed, asJson]) {
+    const form = CallForm.learn(write(EXAMPLE.name, EXAMPLE.arguments), undefined);
+    const readText = (_, text) => ({ ...form.read(text, () => undefined), message: { content: '' } });
+    const start = write('add', { a: 7 }).replace('7', id);
+    const { whole } = chatChoice({ readText }, {}, { start, mostCalls: 1 }).end({ isCut: false });
+    t.is(whole.message.tool_calls[0].function.arguments, `{"a":${id}}`, start);
   }
 });
 

@@ -53,6 +53,19 @@ export function parseWithSpelling(text: string): unknown {
   return parsed;
 }
 
+/** Turns the bigints within an object or a list into numbers that keep their spelling, as `parseWithSpelling` gives them. */
+export function spellBigints<T>(data: T): T {
+  if (typeof data !== 'object' || data === null) return data;
+  const [fields, numbers] = [data as Spelt, new Map<string, string>()];
+  for (const [key, value] of Object.entries(fields)) {
+    if (typeof value === 'bigint') numbers.set(key, String(value));
+    else spellBigints(value);
+  }
+  for (const [key, numeral] of numbers) fields[key] = Number(numeral);
+  if (numbers.size > 0) fields[SPELLING] = { keys: Object.keys(fields), numbers };
+  return data;
+}
+
 function numberOf(value: string): Value {
   return /[.eE]/.test(value) ? new Float(Number(value)) : integer(BigInt(value));
 }

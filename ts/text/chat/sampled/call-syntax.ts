@@ -1,6 +1,7 @@
 // How one call is written, learned from an example of it.
 import { isDeepStrictEqual } from 'node:util';
 import { isRecord } from '../../../support/files.js';
+import { spellBigints } from '../../jinja/json.js';
 import { Cursor, loosely, Malformed, tagsIn } from './cursor.js';
 import { type Arguments, jsonObjectAt, literalArgumentsAt, valueOfText } from './values.js';
 
@@ -110,7 +111,7 @@ function taggedSyntax(text: string, nameAt: number): CallSyntax | undefined {
         if (value.endsWith(trailing)) value = value.slice(0, value.length - trailing.length);
         entries.push([key, isText ? value : valueOfText(value, marksTexts ? undefined : schemaOf(name, key))]);
       }
-      draft.arguments = Object.fromEntries(entries);
+      draft.arguments = spellBigints(Object.fromEntries(entries));
     },
   };
 }

@@ -1,5 +1,6 @@
 // The values in a call: JSON, or literals as Python writes them, with or without a token for their quotes.
 import { isRecord } from '../../../support/files.js';
+import { parseWithSpelling, spellBigints } from '../../jinja/json.js';
 import { Cursor, loosely, Malformed } from './cursor.js';
 
 export type Arguments = Record<string, unknown>;
@@ -21,7 +22,7 @@ export function jsonObjectAt(cursor: Cursor): Arguments {
   }
   cursor.at = pieces.lastIndex;
   try {
-    return JSON.parse(cursor.text.slice(start, cursor.at));
+    return parseWithSpelling(cursor.text.slice(start, cursor.at)) as Arguments;
   } catch {
     // The engine's own words differ between versions, and would get into samples.
     throw new Malformed('it is not valid JSON');
@@ -59,7 +60,9 @@ class LiteralReader {
     if (cursor.take('\\{')) return this.fields('}');
     if (cursor.take('\\[')) return this.#items(']', () => this.value());
     const word = cursor.expect(`${[...CONSTANTS.keys()].join('|')}|${NUMBER}`, 'a value');
-    return CONSTANTS.has(word) ? CONSTANTS.get(word) : Number(word);
+    if (CONSTANTS.has(word)) return CONSTANTS.get(word);
+    // An id of 64 bits must reach a server's client with all of its digits.
+    return /^-?\d+$/.test(word) && !Number.isSafeInteger(Number(word)) ? BigInt(word) : Number(word);
   }
 
   /** Named values, through the bracket that closes them. */
@@ -94,7 +97,7 @@ class LiteralReader {
 /** `(key='text')` or `{key:'text'}`. */
 export function literalArgumentsAt(cursor: Cursor, quote?: string): Arguments {
   const open = cursor.expect('[({]', 'the arguments in brackets');
-  return new LiteralReader(cursor, quote).fields(open === '(' ? ')' : '}');
+  return spellBigints(new LiteralReader(cursor, quote).fields(open === '(' ? ')' : '}'));
 }
 
 /** The types that a JSON schema allows. None if it does not say. */
