@@ -298,3 +298,20 @@ test('generateMany streams all answers, each up to its stop string, and leaving 
   t.is(rows.length, 1);
   t.is(memoryUse().live, live);
 });
+
+test('generateMany waits for a slow reader', async (t) => {
+  const decoder = await open(t, variantOf(t, 'llama', { eos_token_id: null }));
+  const [count, rows] = [2000, rowsOfPasses(decoder)];
+  for (const leaves of [true, false]) {
+    const pieces = generateMany(decoder, Array(count).fill([1]), { maxNewTokens: 1, maxSequences: 256 });
+    rows.length = 0;
+    await pieces.next();
+    // Each turn of the event loop could run a pass, and 8 would answer all.
+    for (let turn = 0; turn < 30; turn++) await setImmediate();
+    t.true(rows.length < 8, `${rows.length} passes`);
+    let read = 1;
+    if (leaves) await pieces.return();
+    else for await (const _ of pieces) read++;
+    t.is(read, leaves ? 1 : 2 * count);
+  }
+});

@@ -51,6 +51,7 @@ const OPTIONS = [
 
 /** Prompts are read this many sequences ahead, unless `maxSequences` is more. */
 const OPEN_SEQUENCES = 512;
+const UNREAD_PIECES = 1024;
 
 function checkSettings(prompts: Iterable<PromptInput>, options: GenerateManyOptions): void {
   checkOptions('generateMany', options, OPTIONS);
@@ -110,6 +111,11 @@ async function* piecesOf(
   const ready: AnswerPiece[] = [];
   const answer = answering(sampler, decoder, options);
   let [wake, isOver] = [(): void => {}, false];
+  // No further prompt starts while many pieces wait, so a slow reader holds up the sampling.
+  const paused: (() => void)[] = [];
+  const resume = (): void => {
+    for (const go of paused.splice(0)) go();
+  };
   const emit = (piece: AnswerPiece): void => {
     ready.push(piece);
     wake();
@@ -121,6 +127,7 @@ async function* piecesOf(
   const takePrompts = async (): Promise<void> => {
     for (const [input, index] of own) {
       await Promise.all(Array.from({ length: samples }, (_, sample) => answer(input, index, sample, emit)));
+      if (!isOver && ready.length > UNREAD_PIECES) await new Promise<void>((go) => paused.push(go));
     }
   };
   const takers = Math.ceil(Math.max(OPEN_SEQUENCES, maxSequences ?? 0) / samples);
@@ -132,6 +139,7 @@ async function* piecesOf(
   serving.then(end, end);
   try {
     while (!isOver || ready.length > 0) {
+      resume();
       if (ready.length > 0) yield* ready.splice(0);
       else {
         await new Promise<void>((resolve) => {
@@ -141,6 +149,8 @@ async function* piecesOf(
     }
   } finally {
     own.return();
+    isOver = true;
+    resume();
     sampler.dispose();
     // Other ranks may still need this one's shards.
     await serving;
