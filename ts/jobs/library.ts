@@ -21,7 +21,6 @@ import type { EvalResult, RewardResult } from '../reporters/events.js';
 import { type Reporter, spelledEvent } from '../reporters/events.js';
 import type { TrainResult } from '../run/outcome.js';
 import { type TrainerCallbacks, withCallbacks } from './callbacks.js';
-import * as exporting from './export.js';
 import * as jobs from './jobs.js';
 import * as sampling from './sampling/generate.js';
 import type { GenerateRowsResult } from './sampling/generate-rows.js';
@@ -142,7 +141,7 @@ export async function exportCheckpoint(
   const own = withoutThoseOf(TRAIN_SCHEMA, EXPORT_SCHEMA, options);
   // A Hub id without its revision would name other weights than those that the run has recorded.
   if ((options as Partial<TrainOptions>)?.revision !== undefined) delete own.model;
-  await exporting.exportCheckpoint(checkpoint, own, { onEvent }).catch(rethrow);
+  await (await import('./export.js')).exportCheckpoint(checkpoint, own, { onEvent }).catch(rethrow);
 }
 
 /** Does what `shardline generate --prompt` does, in this process, and yields the text in pieces of whole characters. */
