@@ -26,6 +26,8 @@ export const GPU_SUITES = {
   ]),
   'weights and gradients kept whole': suite(['trainer/keep-whole'], {}, ['--match=each mode*', '--match=skipped*']),
   offload: suite(['cuda/offload']),
+  // The peaks of 8,192 tokens are the CPU's.
+  'long examples': suite(['distributed/{tiles,divided-tokens}'], {}, ['--match=!four ranks plan*']),
   'every family with every feature': suite(['models/features']),
   'every objective': sample(['objectives/built-ins'], { SHARDLINE_TEST_SWEEPS: '0' }),
   sampling: suite(['sampling/{families,ranks}', 'cuda/sampling']),

@@ -49,8 +49,8 @@ export interface PreNormParts {
 /** A factor of 1 costs no pass. */
 export const times = (x: Tensor, factor = 1): Tensor => (factor === 1 ? x : mul(x, factor));
 
-/** Any other feed-forward part might look at all its rows, or call a collective. */
-const BY_ROWS = [FeedForward, JoinedFeedForward, MixtureOfExperts];
+/** Any other feed-forward part, even a subclass, might look at all its rows, or call a collective. */
+const BY_ROWS = new Set<unknown>([FeedForward, JoinedFeedForward, MixtureOfExperts]);
 
 /** The usual block: `h = x + attention(norm(x))`, and then `h + feedForward(norm(h))`. */
 export class PreNormBlock extends Block {
@@ -89,7 +89,7 @@ export class PreNormBlock extends Block {
   protected forward(hidden: Tensor, documents: Documents): BlockOutput {
     const { keys } = documents;
     const mixed = this.attentionDropout.call(this.attention.call(this.attentionNorm.call(hidden), documents), keys);
-    if (!BY_ROWS.some((kind) => this.feedForward instanceof kind)) return this.#feed(hidden, mixed, keys);
+    if (!BY_ROWS.has(this.feedForward.constructor)) return this.#feed(hidden, mixed, keys);
     return inTiles(hidden, mixed, documents, (...tile) => this.#feed(...tile));
   }
 
