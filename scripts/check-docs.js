@@ -15,7 +15,7 @@ const LINK = /\]\(([^)\s]+)[^)]*\)|^\[[^\]]+\]: +(\S+)/gm;
 
 const root = resolve(process.argv[2] ?? PROJECT);
 const inDocs = readdirSync(join(root, 'docs'), { recursive: true }).map((name) => join('docs', name));
-const pages = ['README.md', 'CHANGELOG.md', ...inDocs].filter((name) => name.endsWith('.md'));
+const pages = [...readdirSync(root), ...inDocs].filter((name) => name.endsWith('.md'));
 
 const read = (page) => readFileSync(resolve(root, page), 'utf8');
 const lineAt = (text, index) => text.slice(0, index).split('\n').length;

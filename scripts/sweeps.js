@@ -29,7 +29,7 @@ const SWEEPS = {
   simd: [avaOnCpu([PATIENT, SIMD])],
   arm: hasQemu
     ? [command(['cargo', 'test', '--quiet', '--release', '--tests', '-p', 'shardline-cpu', '-p', 'shardline-ops'], ARM)]
-    : 'it needs qemu-user; see docs/install.md',
+    : 'it needs qemu-user; see CONTRIBUTING.md',
   mpi: underMpis(Object.keys(MPIS)),
   ranks: [cargoTest(['ranks_of_16_hosts', '--', '--ignored'])],
   link: [command(['__test__/scripts/cut-link'])],

@@ -1,6 +1,7 @@
-// Writes what follows from the options' declarations: the published types, and the manual's tables. It reads the build.
-// With --check, it fails where they are stale instead.
+// Writes what follows from the declarations of options and families: the published types, and the manual's tables. It
+// reads the build. With --check, it fails where they are stale instead.
 import { readFileSync, writeFileSync } from 'node:fs';
+import { BUILT_IN, MULTIMODAL } from '../dist/models/families/registry.js';
 import { asFlags, asKeys, option, withKeys } from '../dist/native/option-names.js';
 import { GENERATE_ROWS_SCHEMA, GENERATE_SCHEMA, SCHEMAS } from '../dist/options/commands.js';
 import { SOURCE_OPTIONS } from '../dist/options/data-options.js';
@@ -71,45 +72,49 @@ function publishedTypes() {
   return [header + [...imports].sort().join(''), ...interfaces].join('\n');
 }
 
-const ON_RESUME = { fixed: 'Fixed', result: 'Checked', input: 'Contents checked', length: 'May grow' };
+const code = (text) => `\`${text}\``;
 
-/** With its columns aligned, as the formatter wants them. */
 function table(heads, rows) {
-  const body = rows.map((row) => row.map((cell) => cell.replaceAll('|', '\\|')));
-  const widths = heads.map((head, at) => Math.max(head.length, ...body.map((row) => row[at].length)));
-  const line = (row) => `| ${row.map((cell, at) => cell.padEnd(widths[at])).join(' | ')} |\n`;
-  return [heads, widths.map((width) => '-'.repeat(width)), ...body].map(line).join('');
+  const line = (row) => `| ${row.map((cell) => cell.replaceAll('|', '\\|')).join(' | ')} |\n`;
+  return [heads, heads.map(() => '---'), ...rows].map(line).join('');
 }
 
-function cells([name, declared]) {
-  const flag = [asGiven(name, declared), placeholderOf(declared)].filter(Boolean).join(' ');
-  const help = asCodeFlags(helpOf(declared));
-  return [`\`${asFlags(flag)}\``, capitalized(help)];
+function flagTable(heading, options) {
+  const rows = options.map(([name, declared]) => {
+    const flag = [asGiven(name, declared), placeholderOf(declared)].filter(Boolean).join(' ');
+    return [code(asFlags(flag)), capitalized(asCodeFlags(helpOf(declared)))];
+  });
+  return rows.length > 0 ? [`### ${heading}\n\n${table(['Flag', 'Meaning'], rows)}`] : [];
 }
 
-function runTable(isListed, onResume) {
-  const rows = declarationsOf(run).filter(([, declared]) => isListed(declared));
-  return table(
-    ['Flag', 'Meaning', 'On a resume'],
-    rows.map((row) => [...cells(row), onResume(row[1])]),
-  );
-}
+const runOptionsWhere = (holds) => declarationsOf(run).filter(([, declared]) => holds(declared));
+const headings = [...new Set(declarationsOf(run).map(([, { heading }]) => heading))];
+const ownOptions = ({ shape }) => declarationsOf(shape).filter(([name]) => shape[name] !== run[name]);
 
-const ownRows = ([command, { shape }]) =>
-  declarationsOf(shape)
-    .filter(([name]) => shape[name] !== run[name])
-    .map((row) => [`\`${command}\``, ...cells(row)]);
+const flagsWhere = (holds) =>
+  new Intl.ListFormat('en-GB').format(runOptionsWhere(holds).map((row) => code(asFlags(asGiven(...row)))));
+
+/** A text model's type, and those that nest it beside a tower. */
+function familyRow({ modelType, architecture }) {
+  const nesting = MULTIMODAL.filter(({ textTypes }) => textTypes.includes(modelType)).map((one) => one.modelType);
+  return [[modelType, ...nesting].map(code).join(', '), code(architecture)];
+}
 
 const TABLES = {
-  result: runTable(
-    ({ role }) => role !== 'layout',
-    ({ role }) => ON_RESUME[role],
-  ),
-  layout: runTable(
-    ({ role }) => role === 'layout',
-    ({ remembered }) => (remembered ? 'Remembered' : ''),
-  ),
-  commands: table(['Command', 'Flag', 'Meaning'], Object.entries(SCHEMAS).flatMap(ownRows)),
+  train: headings
+    .flatMap((heading) =>
+      flagTable(
+        heading,
+        runOptionsWhere((declared) => declared.heading === heading),
+      ),
+    )
+    .join('\n'),
+  commands: Object.entries(SCHEMAS)
+    .flatMap(([command, schema]) => flagTable(code(command), ownOptions(schema)))
+    .join('\n'),
+  resume: `- These can never change: ${flagsWhere(({ role }) => role === 'fixed')}.
+- These keep the run's value unless you give them again: ${flagsWhere(({ remembered }) => remembered)}.\n`,
+  families: table(['`model_type`', 'Class in transformers'], BUILT_IN.map(familyRow).sort()),
 };
 
 const withTables = (page) =>
@@ -120,13 +125,15 @@ const withTables = (page) =>
 for (const [path, fresh] of [
   ['ts/options/published.ts', publishedTypes],
   ['docs/command-line.md', withTables],
+  ['docs/checkpoints.md', withTables],
+  ['docs/models.md', withTables],
 ]) {
   const file = new URL(`../${path}`, import.meta.url);
   const before = readFileSync(file, 'utf8');
   const now = fresh(before);
   if (now === before) continue;
   if (process.argv.includes('--check')) {
-    console.error(`${path} departs from the options' declarations. Run \`npm run options\`, and commit it.`);
+    console.error(`${path} departs from the declarations. Run \`npm run options\`, and commit it.`);
     process.exitCode = 1;
   } else writeFileSync(file, now);
 }

@@ -1,4 +1,4 @@
-// A tool, and rewards for using it. One module may hold both. docs/reinforcement.md has the commands.
+// A tool, and rewards for using it. One module may hold both. docs/how-to/reinforcement.md has the commands.
 import { defineTool, type Reward, type RewardInput } from 'shardline';
 import { z } from 'zod';
 

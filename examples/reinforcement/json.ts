@@ -1,4 +1,4 @@
-// Rewards for answers in a JSON form that a zod schema checks. docs/reinforcement.md has the commands.
+// Rewards for answers in a JSON form that a zod schema checks. docs/how-to/reinforcement.md has the commands.
 import type { Reward } from 'shardline';
 import { z } from 'zod';
 

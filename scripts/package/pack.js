@@ -44,6 +44,7 @@ function stageRoot(folder, platforms) {
   for (const path of [
     'README.md',
     'CHANGELOG.md',
+    'CONTRIBUTING.md',
     'LICENSE',
     'api',
     'commonjs',

@@ -1,6 +1,6 @@
 import { asFlags } from './option-names.js';
 
-/** What kind of thing went wrong. The library guide describes each code. Later releases may add codes. */
+/** What kind of thing went wrong. docs/library.md describes each code. Later releases may add codes. */
 export type ErrorCode =
   | 'argument'
   | 'shape'

@@ -1,5 +1,5 @@
 // GRPO: the model samples several answers to each prompt, and moves towards those whose reward beats their group's.
-// docs/reinforcement.md has the formulas.
+// docs/how-to/reinforcement.md has the formulas.
 import { type Example, MASKED } from '../data/examples.js';
 import { PROMPT_FORMS } from '../data/rows/groups.js';
 import { addInOrder } from '../distributed/loss/counts.js';

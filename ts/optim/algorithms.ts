@@ -1,3 +1,6 @@
+// The fused algorithms. A new one takes a `Rule` and a `Formula` in crates/optim/src/update, with an update for each device
+// unless an existing formula can express it, its options in crates/node/src/optim.rs, and its function here. The flag
+// comes from options/training-options.ts and run/optimization.ts.
 import { type AlgorithmSpec, checkOptions, native, ShardlineError } from '../native/index.js';
 import type { ElementwiseUpdate, MatrixStage } from './custom/define.js';
 import type { Blocks } from './slot-layout.js';
@@ -132,7 +135,10 @@ export const CODED_BLOCKS: Blocks = {
   slots: { exp_avg_codes: CODES, exp_avg_scale: SCALE, exp_avg_sq_codes: CODES, exp_avg_sq_scale: SCALE },
 };
 
-/** AdamW with both moments in 8 bits, as in bitsandbytes. Give embeddings and small parameters to `adamw` instead. */
+/**
+ * AdamW with both moments in 8 bits, as in bitsandbytes, but never paged, and a second moment never rounds to zero,
+ * which could make a step huge. Give embeddings and small parameters to `adamw` instead.
+ */
 export const adamw8bit = (options: Omit<AdamOptions, 'amsgrad' | 'cautious'> = {}): Algorithm => ({
   ...builtIn('adamw8bit', 1e-3, options, { betas: ADAM.betas, eps: ADAM.eps, weightDecay: 0.01 }),
   blocks: CODED_BLOCKS,
@@ -153,6 +159,9 @@ export const adagrad = (options: AdagradOptions = {}): Algorithm =>
 export const rmsprop = (options: RmspropOptions = {}): Algorithm =>
   builtIn('rmsprop', 1e-2, options, { alpha: 0.99, eps: 1e-8, momentum: 0, centered: false });
 
-/** Adaptive Nesterov momentum. */
+/**
+ * Adaptive Nesterov momentum. It averages g as m, Δ = g − previous g as d, and (g + β₂Δ)² as n. With their biases
+ * corrected, u = (m + β₂d) / (√n + ε), and p ← (p − lr·u) / (1 + lr·weightDecay).
+ */
 export const adan = (options: AdanOptions = {}): Algorithm =>
   builtIn('adan', 1e-3, options, { betas: [0.98, 0.92, 0.99], eps: 1e-8, noProx: false });

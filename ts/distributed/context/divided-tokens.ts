@@ -3,6 +3,8 @@
  * A rank that kept the keys of whole documents would save little, so it fetches them again, in the backward pass and in
  * a recomputed block's second run. All ranks of the group must come to that at one place among their collectives. They
  * do, since they record the same graph, and `inStep` sends a gradient through all of it on every rank or on none.
+ * The rows that spread experts exchange are the exception: they are kept, even under recomputation. A prompt that
+ * sequences have in common is computed for each.
  */
 import { crc32 } from 'node:zlib';
 import { native, ShardlineError } from '../../native/index.js';

@@ -5,7 +5,8 @@ import { type Device, memoryUse } from '../../tensor/index.js';
 
 /**
  * What a rank takes beside its tensors. On the CPU that is Node and the gaps in the allocator, as measured in
- * docs/memory.md. On a GPU it is the `HEADROOM` that crates/cuda/src/allocator.rs leaves to NVIDIA's libraries.
+ * SmolLM2-135M's runs by bench/cpu/plan.js, which took 162 to 271 MiB.
+ * On a GPU it is the `HEADROOM` that crates/cuda/src/allocator.rs leaves to NVIDIA's libraries.
  */
 export const PROCESS_BYTES: Readonly<Record<Device, number>> = { cpu: 192 * 2 ** 20, cuda: 2 ** 30 };
 

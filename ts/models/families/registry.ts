@@ -22,7 +22,8 @@ import { qwen2Moe, qwen3Moe } from './qwen/qwen-moe.js';
 import { qwen35, qwen35Moe, qwen35MoeText, qwen35Text } from './qwen/qwen3-5.js';
 import { smollm3 } from './smollm.js';
 
-const BUILT_IN: Family[] = [
+/** `npm run options` writes the manual's table from these two lists. */
+export const BUILT_IN: Family[] = [
   llama,
   mistral,
   qwen2,
@@ -51,7 +52,7 @@ const BUILT_IN: Family[] = [
   glm4MoeLite,
   gptOss,
 ];
-const MULTIMODAL: Multimodal[] = [gemma3, gemma4, gemma4Unified, mistral3, qwen35, qwen35Moe];
+export const MULTIMODAL: Multimodal[] = [gemma3, gemma4, gemma4Unified, mistral3, qwen35, qwen35Moe];
 const families = new Map(BUILT_IN.map((family) => [family.modelType, family]));
 
 /** Makes this process load models of a family, in place of any other with its `modelType`. */
