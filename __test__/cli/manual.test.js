@@ -79,9 +79,13 @@ async function follow(t, blocks) {
   }
 }
 
+/** Their first commands differ from another page's by little, so `npm test` leaves them out. */
+const ONLY_IN_SWEEPS = ['cluster.md', 'distillation.md', 'failed-run.md', 'objective.md'];
+
 for (const name of readdirSync(join(ROOT, 'docs/how-to'))) {
   const page = `how-to/${name}`;
-  test.serial(`${page} starts with a command that works${SWEEPS ? ', and so do its others' : ''}`, async (t) => {
+  const declare = ONLY_IN_SWEEPS.includes(name) ? inSweeps(test.serial) : test.serial;
+  declare(`${page} starts with a command that works${SWEEPS ? ', and so do its others' : ''}`, async (t) => {
     t.regex(readFileSync(join(ROOT, 'docs', page), 'utf8'), /^# .*\n\n```sh\n/);
     await follow(t, blocksOf(page).slice(0, SWEEPS ? undefined : 1));
   });
