@@ -74,9 +74,12 @@ function publishedTypes() {
 
 const code = (text) => `\`${text}\``;
 
+/** Aligned as the formatter would. */
 function table(heads, rows) {
-  const line = (row) => `| ${row.map((cell) => cell.replaceAll('|', '\\|')).join(' | ')} |\n`;
-  return [heads, heads.map(() => '---'), ...rows].map(line).join('');
+  const body = rows.map((row) => row.map((cell) => cell.replaceAll('|', '\\|')));
+  const widths = heads.map((head, at) => Math.max(head.length, ...body.map((row) => row[at].length)));
+  const line = (row) => `| ${row.map((cell, at) => cell.padEnd(widths[at])).join(' | ')} |\n`;
+  return [heads, widths.map((width) => '-'.repeat(width)), ...body].map(line).join('');
 }
 
 function flagTable(heading, options) {

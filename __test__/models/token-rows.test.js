@@ -3,9 +3,9 @@ import { appendFileSync, cpSync, readFileSync, rmSync, writeFileSync } from 'nod
 import { basename, join } from 'node:path';
 import ava from 'ava';
 import * as sl from '../../dist/index.js';
-import { generateText } from '../../dist/jobs/sampling/generate.js';
 import { train } from '../../dist/jobs/jobs.js';
 import { plan } from '../../dist/jobs/plan/index.js';
+import { generateText } from '../../dist/jobs/sampling/generate.js';
 import { untrainedRows } from '../../dist/models/vocabulary/untrained-rows.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { scratchFolder } from '../support/scratch.js';

@@ -9,6 +9,7 @@ import { train } from '../../dist/jobs/jobs.js';
 import { plan } from '../../dist/jobs/plan/index.js';
 import { modesThatFit } from '../../dist/jobs/plan/keep-whole.js';
 import { native } from '../../dist/native/index.js';
+import { sft } from '../../dist/objectives/sft.js';
 import { writeConfig } from '../jobs/plan-cases.js';
 import { pairRun, SAVE_ALWAYS, stoppedAt } from '../objectives/support.js';
 import { range } from '../support/arrays.js';
@@ -204,7 +205,11 @@ test('a GPU keeps whole what it has ample room for, and the CPU nothing', async 
 
 test('a mode that narrowly misses the margin is left for a run that resumes with it', async (t) => {
   const shares = { both: 0.86, weights: 0.5, gradients: 0.95 };
-  const planner = { maxLengthOf: () => 8, worstShare: ({ keepWhole }) => shares[keepWhole] };
+  const planner = {
+    objectiveOf: () => sft({}),
+    maxLengthOf: () => 8,
+    worstShare: ({ keepWhole }) => shares[keepWhole],
+  };
   const run = { ranks: 2, batchSize: 8, microBatchTokens: 8 };
   t.deepEqual(await modesThatFit(planner, run), ['weights', 'none', 'both']);
 });

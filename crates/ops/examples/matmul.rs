@@ -122,6 +122,7 @@ impl Bench {
             causal: true,
             window,
             dropout: None,
+            cache_rows: None,
         };
         let ([out, log_sums], work) = (attention.forward()?, q.len() * (length + 1) / 2);
         self.time("forward", 2 * work, |_| attention.forward())?;

@@ -179,9 +179,20 @@ fn a_query_has_the_same_bits_in_decoding_as_among_the_others() {
                 let q = &q.view(queries.start * 120, &[queries.len(), 3, 40]).unwrap();
                 let [k, v] = &[&k, &v].map(|all| all.view(0, &[queries.end, 1, 40]).unwrap());
                 let (boundaries, key_boundaries) = (&[0, queries.len()], &[0, queries.end]);
-                let (scale, softcap, causal, dropout) = (1.7, None, true, None);
-                let attention =
-                    Attention { q, k, v, boundaries, key_boundaries, scale, softcap, causal, window, dropout };
+                let (scale, softcap, causal, dropout, cache_rows) = (1.7, None, true, None, None);
+                let attention = Attention {
+                    q,
+                    k,
+                    v,
+                    boundaries,
+                    key_boundaries,
+                    scale,
+                    softcap,
+                    causal,
+                    window,
+                    dropout,
+                    cache_rows,
+                };
                 attention.forward().unwrap().map(|result| values(&result))
             };
             let [outs, log_sums] = attend(0..TOKENS);
@@ -244,6 +255,7 @@ fn fused_results(cpu: &'static Cpu, dtype: DType) -> Vec<f64> {
     let boundaries = &[0, 1, 1, 40, 300];
     let (key_boundaries, dropout) = (boundaries, None);
     let attention = Attention {
+        cache_rows: None,
         q: &q,
         k: &k,
         v: &v,

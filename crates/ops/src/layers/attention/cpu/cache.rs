@@ -34,7 +34,7 @@ impl Rows<'_> {
         Matrix::new(values, 0, [self.rows.len(), size], size)
     }
 
-    fn copy<'b, T: Pod>(self, next: Self, buffer: &'b mut [T]) -> &'b [T] {
+    fn copy<T: Pod>(self, next: Self, buffer: &mut [T]) -> &[T] {
         let ([own, later], [size, later_size]) =
             ([self, next].map(|one| read::<T>(one.cache)), [self, next].map(|one| one.cache.shape()[2]));
         for (index, (&row, target)) in self.rows.iter().zip(buffer.chunks_exact_mut(size)).enumerate() {
