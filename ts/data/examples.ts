@@ -1,5 +1,6 @@
 import { createHash } from 'node:crypto';
 import { ShardlineError } from '../native/index.js';
+import { joined } from '../support/arrays.js';
 import type { ChatMessage } from '../text/chat/index.js';
 import { ORIGIN_WORDS, Origins } from './origins.js';
 import type { Place } from './problems.js';
@@ -114,27 +115,17 @@ function extrasIn(words: Int32Array): Extras {
   return perToken ? { ...extras, perToken: Object.fromEntries(perToken) } : extras;
 }
 
-function joined(...parts: Int32Array[]): Int32Array {
-  const all = new Int32Array(parts.reduce((sum, { length }) => sum + length, 0));
-  let end = 0;
-  for (const part of parts) {
-    all.set(part, end);
-    end += part.length;
-  }
-  return all;
-}
-
 /**
  * An example at four bytes a token. A label is nearly always its token or masked, so a masked token is stored as its
  * complement. Any other example stores its tokens, its labels, and then whatever else it has.
  */
 export function compact(example: Example): Int32Array {
   const [{ tokens, labels }, extras] = [example, extraWords(example)];
-  if (extras) return joined(tokens, labels, extras);
+  if (extras) return joined(Int32Array, [tokens, labels, extras]);
   const values = tokens.slice();
   for (let at = 0; at < tokens.length; at++) {
     if (labels[at] === MASKED) values[at] = ~(tokens[at] ?? 0);
-    else if (labels[at] !== tokens[at]) return joined(tokens, labels);
+    else if (labels[at] !== tokens[at]) return joined(Int32Array, [tokens, labels]);
   }
   return values;
 }

@@ -4,6 +4,7 @@ import { type Example, MASKED } from '../data/examples.js';
 import type { Episode } from '../rollouts/episode.js';
 import { isRewardModule } from '../rollouts/rewards.js';
 import { Rollouts } from '../rollouts/rollouts.js';
+import { joined, offsetsOf } from '../support/arrays.js';
 import type { Preparation } from './objective.js';
 import type { Prompts } from './samples.js';
 import { type ObjectiveSettings, withDefaults } from './settings.js';
@@ -46,28 +47,14 @@ export const asSequence = ({ tokens, labels, experts }: Episode, perToken: Examp
   perToken: { ...perToken, ...(experts && { experts }) },
 });
 
-export function joinValues<Joined extends Values>(
-  Type: new (length: number) => Joined,
-  parts: readonly Values[],
-): Joined {
-  const joined = new Type(parts.reduce((total, { length }) => total + length, 0));
-  let at = 0;
-  for (const part of parts) {
-    joined.set(part, at);
-    at += part.length;
-  }
-  return joined;
-}
-
 function asGroup(sequences: readonly Example[]): Example {
-  const boundaries = [0];
-  for (const { tokens } of sequences) boundaries.push((boundaries.at(-1) ?? 0) + tokens.length);
+  const boundaries = offsetsOf(sequences.map(({ tokens }) => tokens.length));
   const perToken = Object.entries(sequences[0]?.perToken ?? {}).map(([name, first]) => {
     const parts = sequences.map((sequence) => sequence.perToken?.[name] as Values);
-    return [name, joinValues<Values>(first instanceof Int32Array ? Int32Array : Float32Array, parts)];
+    return [name, joined<Values>(first instanceof Int32Array ? Int32Array : Float32Array, parts)];
   });
   const [tokens, labels] = (['tokens', 'labels'] as const).map((field) =>
-    joinValues(
+    joined(
       Int32Array,
       sequences.map((sequence) => sequence[field]),
     ),

@@ -6,13 +6,13 @@ import { addInOrder } from '../distributed/loss/counts.js';
 import { option } from '../native/index.js';
 import { type Episode, rewardOf } from '../rollouts/episode.js';
 import type { Rollouts } from '../rollouts/rollouts.js';
+import { joined } from '../support/arrays.js';
 import { badInput } from '../support/bad-input.js';
 import { type Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import {
   asGroups,
   asSequence,
-  joinValues,
   lengthFigures,
   linesOf,
   longestEpisode,
@@ -139,7 +139,7 @@ function samplesOf(byPrompt: readonly Episode[][], prompts: Prompts, settings: S
 /** f32 [tokens]: for each row, the value of its target, which is the next token. No sequence's first is a target. */
 function ofTargets({ examples, device }: Microbatch, name: string): Tensor {
   const parts = examples.map(({ perToken }) => perToken[name] as Float32Array);
-  return tensor(joinValues(Float32Array, parts).copyWithin(0, 1).fill(0, -1), { device });
+  return tensor(joined(Float32Array, parts).copyWithin(0, 1).fill(0, -1), { device });
 }
 
 /** f32 [tokens]: for each row, the mean over the targets of its sequence. Other rows must hold 0. */

@@ -16,7 +16,7 @@ import { zeros } from './state.js';
 
 const { size: BLOCK } = CODED_BLOCKS;
 
-export const keepsCodes = ({ group }: Job): boolean => group.algorithm.blocks === CODED_BLOCKS;
+const keepsCodes = ({ group }: Job): boolean => group.algorithm.blocks === CODED_BLOCKS;
 
 /** The blocks of 8-bit moments that ranks share. All ranks make the same calls, and get the same answers. */
 export class SharedBlocks {

@@ -44,7 +44,7 @@ export function redone(result: Tensor, inputs: readonly Tensor[], make: (...inpu
 export const copyOf = (value: Tensor): Tensor => new Tensor(native.cast(value.handle, value.dtype));
 
 /** On a GPU, redoing takes a share of the step that is several times larger. */
-export const redoesOn = (device: Tensor['device']): boolean => device === 'cpu';
+const redoesOn = (device: Tensor['device']): boolean => device === 'cpu';
 
 /**
  * Makes later ops save the way to `result` rather than `result` itself. That frees memory if the op that made it saves

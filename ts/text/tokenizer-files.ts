@@ -16,7 +16,7 @@ import {
 import { type TemplateSet, templatesOfField } from './pretrained/template-set.js';
 import { classOf, stagesUnder } from './pretrained/tokenizer-class.js';
 
-export const TEMPLATE_FILE = 'chat_template.jinja';
+const TEMPLATE_FILE = 'chat_template.jinja';
 /** Holds the templates other than the default one, each as NAME.jinja. */
 export const TEMPLATES_FOLDER = 'additional_chat_templates';
 

@@ -9,6 +9,7 @@
 import { crc32 } from 'node:zlib';
 import { native, ShardlineError } from '../../native/index.js';
 import type { DividedDocuments, Lookback } from '../../nn/mixers/divided.js';
+import { joined } from '../../support/arrays.js';
 import { isRecording } from '../../tensor/grad-mode.js';
 import { inputOf } from '../../tensor/graph.js';
 import { noGrad, scope, Tensor, tensor } from '../../tensor/index.js';
@@ -18,16 +19,7 @@ import { redone } from '../../tensor/redo.js';
 import { exchangeJson } from '../job/exchange-json.js';
 import type { Group } from '../job/group.js';
 import type { ScopedGroup } from '../loss/scoped-group.js';
-import {
-  boundariesOfSpans,
-  dividePieces,
-  joined,
-  type Piece,
-  type Route,
-  routeOf,
-  type Span,
-  tokensIn,
-} from './division.js';
+import { boundariesOfSpans, dividePieces, type Piece, type Route, routeOf, type Span, tokensIn } from './division.js';
 
 /** Labels the exchanges, by which a plan tells them from those of experts. */
 export const TOKEN_ROWS = 'the rows of divided tokens';
@@ -164,7 +156,7 @@ export class DividedTokens implements DividedDocuments, TokenShare {
 
   byColumns(inputs: readonly Tensor[], run: (inputs: Tensor[]) => Tensor): Tensor {
     const { ranks, tokens } = this;
-    const [rows, byRank] = [tokens.length, joined(this.#held)];
+    const [rows, byRank] = [tokens.length, joined(Int32Array, this.#held)];
     const placeOf = new Int32Array(byRank.length);
     for (const [place, token] of byRank.entries()) placeOf[token] = place;
     const [equal, counts] = [this.#held.map(() => rows), this.#held.map(({ length }) => length)];

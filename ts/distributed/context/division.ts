@@ -3,7 +3,7 @@
  * For C ranks it is cut into 2C pieces, and a rank takes one from the front with its mirror image from the back. So ranks
  * have equal tokens, and equal causal attention, however documents are packed. Tokens that are left over go round.
  */
-import { offsetsOf } from '../../tensor/ops/support/expert-counts.js';
+import { joined, offsetsOf } from '../../support/arrays.js';
 
 /** The tokens from `from` up to `to`, as they are numbered in the microbatch. */
 export interface Span {
@@ -67,18 +67,11 @@ export function routeOf(held: readonly Int32Array[], wanted: readonly (readonly 
   const ownMarks = marksOf(ownSpans);
   const arriving = held.map((tokens) => tokens.filter((token) => ownMarks[token]));
   const placeOf = new Int32Array(total);
-  for (const [place, token] of joined(arriving).entries()) placeOf[token] = place;
+  for (const [place, token] of joined(Int32Array, arriving).entries()) placeOf[token] = place;
   return {
-    sent: joined(leaving),
+    sent: joined(Int32Array, leaving),
     sendCounts: leaving.map(({ length }) => length),
     receiveCounts: arriving.map(({ length }) => length),
     places: tokensIn(ownSpans).map((token) => placeOf[token] as number),
   };
-}
-
-export function joined(parts: readonly Int32Array[]): Int32Array {
-  const starts = offsetsOf(parts.map(({ length }) => length));
-  const all = new Int32Array(starts.at(-1) as number);
-  for (const [index, part] of parts.entries()) all.set(part, starts[index]);
-  return all;
 }

@@ -7,12 +7,13 @@ import { KeyCache } from '../../nn/mixers/key-cache.js';
 import { batches, Mixer } from '../../nn/mixers/mixer.js';
 import type { AnyModule } from '../../nn/module.js';
 import type { Parameter } from '../../nn/parameter.js';
+import { joined, offsetsOf } from '../../support/arrays.js';
 import { type Device, memoryUse, noGrad, scope, type Tensor, tensor } from '../../tensor/index.js';
 import { concat, indexSelect } from '../../tensor/ops/general.js';
 import { DTYPE_BYTES, sizeOf } from '../../tensor/tensor.js';
 import type { Version } from '../../tensor/version.js';
 import type { Decoder, DecoderOutput } from '../decoder.js';
-import { boundariesOf, joined, type Past } from '../pass/documents.js';
+import type { Past } from '../pass/documents.js';
 import { expertsPerToken } from '../pass/given-experts.js';
 import { ShardedDecoder } from '../sharded/sharded-decoder.js';
 import { type Choice, chooseTokens, type Draw } from './sampling.js';
@@ -101,8 +102,11 @@ export class Passes {
 
   /** Collective. There may be no pieces. */
   run(pieces: readonly Piece[]): PieceResult[] {
-    const boundaries = boundariesOf(pieces.map(({ tokens }) => tokens.length));
-    const tokens = joined(pieces.map((piece) => piece.tokens));
+    const boundaries = offsetsOf(pieces.map(({ tokens }) => tokens.length));
+    const tokens = joined(
+      Int32Array,
+      pieces.map((piece) => piece.tokens),
+    );
     const lastRows = Int32Array.from(
       pieces.flatMap(({ draw }, index) => (draw ? (boundaries[index + 1] ?? 0) - 1 : [])),
     );

@@ -1,6 +1,6 @@
 import { checkOptions, ShardlineError } from '../../native/index.js';
+import { joined } from '../../support/arrays.js';
 import { randomKey, randomUniform } from '../../tensor/ops/layers.js';
-import { joined } from '../pass/documents.js';
 import { ROUTERS_CHOICE } from '../pass/given-experts.js';
 import { checkRules, checkTokens, stopRule } from './checks.js';
 import type { Choice, Draw, SamplingOptions } from './sampling.js';
@@ -95,7 +95,7 @@ export class OpenSequence implements Sequence {
     const { expertsPerToken } = this.#host;
     if (expertsPerToken === 0) return undefined;
     const all = new Int32Array(this.tokens.length * expertsPerToken).fill(ROUTERS_CHOICE);
-    all.set(joined(this.recorded));
+    all.set(joined(Int32Array, this.recorded));
     return all;
   }
 

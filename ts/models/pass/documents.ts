@@ -2,6 +2,7 @@
 import type { GenerationState } from '../../nn/mixers/generation-state.js';
 import type { KeyCache } from '../../nn/mixers/key-cache.js';
 import type { Documents } from '../../nn/mixers/mixer.js';
+import { joined, offsetsOf } from '../../support/arrays.js';
 import { type Device, tensor } from '../../tensor/index.js';
 
 /** What generation knows of a document that a pass goes on with. */
@@ -34,19 +35,6 @@ export interface Layout {
 export const lengthsOf = (boundaries: readonly number[]): number[] =>
   boundaries.slice(1).map((end, document) => end - (boundaries[document] ?? 0));
 
-export function boundariesOf(lengths: readonly number[]): number[] {
-  const boundaries = [0];
-  for (const length of lengths) boundaries.push((boundaries.at(-1) ?? 0) + length);
-  return boundaries;
-}
-
-export function joined(parts: readonly ArrayLike<number>[]): Int32Array {
-  const starts = boundariesOf(parts.map(({ length }) => length));
-  const all = new Int32Array(starts.at(-1) ?? 0);
-  for (const [index, part] of parts.entries()) all.set(part, starts[index]);
-  return all;
-}
-
 export function wholeLayout(tokens: Int32Array, boundaries: readonly number[]): Layout {
   return { tokens, boundaries, wholeBoundaries: boundaries, lengths: lengthsOf(boundaries), earlier: () => ({}) };
 }
@@ -59,11 +47,23 @@ export function continuedLayout(
   cache: KeyCache | undefined,
 ): Layout {
   const reached = lengthsOf(boundaries).map((rows, document) => (past[document]?.length ?? 0) + rows);
-  const wholeBoundaries = boundariesOf(reached);
+  const wholeBoundaries = offsetsOf(reached);
   const earlier: Layout['earlier'] = (device) => {
     if (!cache) return { state: past[0]?.state };
-    const rows = tensor(joined(past.map(({ rows = [] }) => rows)), { device });
-    const places = tensor(joined(past.map(({ rows, length }) => rows?.subarray(length) ?? [])), { device });
+    const rows = tensor(
+      joined(
+        Int32Array,
+        past.map(({ rows = [] }) => rows),
+      ),
+      { device },
+    );
+    const places = tensor(
+      joined(
+        Int32Array,
+        past.map(({ rows, length }) => rows?.subarray(length) ?? []),
+      ),
+      { device },
+    );
     return { whole: { boundaries: wholeBoundaries, rows, places, cache, states: past.map(({ state }) => state) } };
   };
   const lengths = reached.map((length, document) => past[document]?.total ?? length);

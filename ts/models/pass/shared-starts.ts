@@ -1,10 +1,11 @@
 // Computing once the tokens that the documents of a group start with in common.
 import { ShardlineError } from '../../native/index.js';
 import type { Routing } from '../../nn/layers/experts.js';
+import { offsetsOf } from '../../support/arrays.js';
 import { type Tensor, tensor } from '../../tensor/index.js';
 import { sortByExpert } from '../../tensor/ops/experts.js';
 import { indexSelect } from '../../tensor/ops/general.js';
-import { boundariesOf, type Layout, lengthsOf } from './documents.js';
+import { type Layout, lengthsOf } from './documents.js';
 
 /** Below this share of the tokens, the copies of keys and results would cost more than is saved. */
 const LEAST_SHARE = 1 / 32;
@@ -18,7 +19,7 @@ export interface GroupedDocuments {
 
 export function checkGroups(groups: readonly number[], documents: number): void {
   const areCounts = Array.isArray(groups) && groups.every((count) => Number.isInteger(count) && count >= 0);
-  if (areCounts && boundariesOf(groups).at(-1) === documents) return;
+  if (areCounts && offsetsOf(groups).at(-1) === documents) return;
   const rule = `must be whole numbers that add up to its ${documents} documents`;
   throw new ShardlineError('shape', `a batch's groups are [${groups}], but ${rule}`);
 }
@@ -44,7 +45,7 @@ export function sharingLayout(
   differ: (length: number, other: number) => boolean,
 ): Layout | undefined {
   const { tokens, boundaries, groups } = documents;
-  const [lengths, firsts] = [lengthsOf(boundaries), boundariesOf(groups)];
+  const [lengths, firsts] = [lengthsOf(boundaries), offsetsOf(groups)];
   const [rows, places, ends] = [new Int32Array(tokens.length), [] as number[], [0]];
   for (const [group, first] of firsts.slice(0, -1).entries()) {
     for (let document = first; document < (firsts[group + 1] ?? 0); document++) {

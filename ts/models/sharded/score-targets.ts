@@ -7,7 +7,7 @@ import type { HeadRows } from './sharded-decoder.js';
 const CHUNK_LOGITS = { cpu: 2 ** 24, cuda: 2 ** 27 };
 const [LEAST_CHUNK_ROWS, MOST_CHUNK_ROWS] = [128, 512];
 
-export const scoredRowsAtOnce = (device: keyof typeof CHUNK_LOGITS, vocabularySize: number): number =>
+const scoredRowsAtOnce = (device: keyof typeof CHUNK_LOGITS, vocabularySize: number): number =>
   Math.min(MOST_CHUNK_ROWS, Math.max(LEAST_CHUNK_ROWS, Math.floor(CHUNK_LOGITS[device] / vocabularySize)));
 
 export interface TargetScores {

@@ -1,5 +1,6 @@
 // Linear layers whose weight is packed as NF4. The weight is unpacked for one matmul at a time, and never saved.
 import { native } from '../../../native/index.js';
+import { offsetsOf } from '../../../support/arrays.js';
 import { withGradient } from '../../function.js';
 import type { GradientTarget } from '../../graph.js';
 import { scope } from '../../ownership.js';
@@ -7,7 +8,7 @@ import { type DType, type Shape, sizeOf, Tensor } from '../../tensor.js';
 import { zeros } from '../general/create.js';
 import { groupedMatmuls } from '../matmul/grouped-linear.js';
 import { denseMatmuls } from '../matmul/linear.js';
-import { type ExpertCounts, offsetsOf } from '../support/expert-counts.js';
+import type { ExpertCounts } from '../support/expert-counts.js';
 import type { MatrixShape } from '../support/gemm.js';
 
 /** @internal Values in a block. */

@@ -1,13 +1,7 @@
+import { offsetsOf } from '../../../support/arrays.js';
 import { tensor } from '../../from-values.js';
 import { LaterValues } from '../../later-values.js';
 import type { Device, Tensor } from '../../tensor.js';
-
-/** Where each of a series of runs starts, and then where the last one ends. */
-export function offsetsOf(counts: readonly number[]): number[] {
-  const offsets = [0];
-  for (const count of counts) offsets.push((offsets.at(-1) as number) + count);
-  return offsets;
-}
 
 /** The lengths of the runs that start at these offsets. Sums of offsets may have wrapped around in i32. */
 export const countsBetween = (offsets: ArrayLike<number>): number[] =>
