@@ -192,7 +192,18 @@ export {
   type ToolSchema,
 } from './rollouts/definitions.js';
 export type { TrainResult } from './run/outcome.js';
-export { type BackwardOptions, backward } from './tensor/backward.js';
+export { type BackwardOptions, backward } from './tensor/autograd/backward.js';
+export {
+  type BackwardCall,
+  type FunctionDefinition,
+  type FunctionOutputs,
+  type GradientOf,
+  withGradient,
+} from './tensor/autograd/function.js';
+export { noGrad } from './tensor/autograd/grad-mode.js';
+export { Gradients, type Variable } from './tensor/autograd/gradients.js';
+export type { GradientTarget, InputGradient, SavedTensors } from './tensor/autograd/graph.js';
+export { recompute } from './tensor/autograd/recompute.js';
 export {
   type MemoryUse,
   memoryUse,
@@ -203,18 +214,7 @@ export {
   setThreads,
 } from './tensor/device.js';
 export { type TensorOptions, type TensorValues, tensor } from './tensor/from-values.js';
-export {
-  type BackwardCall,
-  type FunctionDefinition,
-  type FunctionOutputs,
-  type GradientOf,
-  withGradient,
-} from './tensor/function.js';
-export { noGrad } from './tensor/grad-mode.js';
-export { Gradients, type Variable } from './tensor/gradients.js';
-export type { GradientTarget, InputGradient, SavedTensors } from './tensor/graph.js';
 export { type Owned, scope } from './tensor/ownership.js';
-export { recompute } from './tensor/recompute.js';
 export { type Device, type DType, type HostArray, type Shape, Tensor } from './tensor/tensor.js';
 export { type ChatMessage, type PromptOptions, renderPrompt } from './text/chat/index.js';
 export {

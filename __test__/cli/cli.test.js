@@ -4,7 +4,7 @@ import ava from 'ava';
 import { evaluate } from '../../dist/index.js';
 import { train } from '../../dist/jobs/jobs.js';
 import { isUsersMistake } from '../../dist/options/parse-options.js';
-import { FORMAT_VERSION } from '../../dist/records/manifest.js';
+import { FORMAT_VERSION } from '../../dist/records/format/manifest.js';
 import { writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { expectedOf, fixturePath, readJson, storedTensors, withTensors } from '../models/support.js';
 import { inSweeps, SWEEPS, sampled } from '../support/sweeps.js';

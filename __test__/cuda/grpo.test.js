@@ -1,5 +1,5 @@
 import test from 'ava';
-import { grpo } from '../../dist/objectives/grpo.js';
+import { grpo } from '../../dist/objectives/built-in/grpo.js';
 import { grpoRun, train } from '../objectives/grpo-support.js';
 import { metricsOf } from '../trainer/support.js';
 

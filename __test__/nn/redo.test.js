@@ -1,6 +1,6 @@
 import ava from 'ava';
 import { backward, memoryUse, nn, ops, scope } from '../../dist/index.js';
-import { redoable } from '../../dist/tensor/redo.js';
+import { redoable } from '../../dist/tensor/autograd/redo.js';
 
 const test = ava.serial;
 const random = (key, shape) => ops.randomNormal(shape, { key: BigInt(key), device: 'cpu' }).requireGradient();

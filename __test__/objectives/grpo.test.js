@@ -2,7 +2,7 @@ import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import ava from 'ava';
 import { Trainer } from '../../dist/index.js';
-import { grpo } from '../../dist/objectives/grpo.js';
+import { grpo } from '../../dist/objectives/built-in/grpo.js';
 import { fixturePath, floatsOf, readJson, storedTensors } from '../models/support.js';
 import { assertClose } from '../optim/support.js';
 import { ADDER, asked, CALLING, scripted } from '../rollouts/support.js';

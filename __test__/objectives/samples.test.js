@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import ava from 'ava';
 import * as calculator from '../../build/examples/reinforcement/calculator.js';
 import * as json from '../../build/examples/reinforcement/json.js';
-import { manifestText } from '../../dist/records/manifest.js';
+import { manifestText } from '../../dist/records/format/manifest.js';
 import { inSweeps } from '../support/sweeps.js';
 import { metricsOf, outcomeOf, randomRows, tinyRun } from '../trainer/support.js';
 import { samplesOf, train } from './grpo-support.js';

@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import test from 'ava';
 import { inspectCheckpoint, world } from '../../dist/index.js';
 import { train } from '../../dist/jobs/jobs.js';
-import { FORMAT_VERSION } from '../../dist/records/manifest.js';
+import { FORMAT_VERSION } from '../../dist/records/format/manifest.js';
 import { assertClose } from '../distributed/support.js';
 import { fixturePath, readJson } from '../models/support.js';
 import { scratchFolder } from '../support/scratch.js';

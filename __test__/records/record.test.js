@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import ava from 'ava';
 import * as sl from '../../dist/index.js';
 import { native } from '../../dist/native/index.js';
-import { manifestText, readManifest } from '../../dist/records/manifest.js';
+import { manifestText, readManifest } from '../../dist/records/format/manifest.js';
 import { storedTensors } from '../models/support.js';
 import { scratchFolder } from '../support/scratch.js';
 import { advance, Model, newTraining, optimizerFor, ownPartsOf, partsOf, restored, STATE } from './support.js';

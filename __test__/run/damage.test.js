@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import ava from 'ava';
 import { inspectCheckpoint } from '../../dist/index.js';
 import { train } from '../../dist/jobs/jobs.js';
-import { FORMAT_VERSION } from '../../dist/records/manifest.js';
+import { FORMAT_VERSION } from '../../dist/records/format/manifest.js';
 import { inSweeps, SWEEPS } from '../support/sweeps.js';
 import {
   assertFails,

@@ -9,7 +9,7 @@ import { train } from '../../dist/jobs/jobs.js';
 import { plan } from '../../dist/jobs/plan/index.js';
 import { modesThatFit } from '../../dist/jobs/plan/keep-whole.js';
 import { native } from '../../dist/native/index.js';
-import { sft } from '../../dist/objectives/sft.js';
+import { sft } from '../../dist/objectives/built-in/sft.js';
 import { writeConfig } from '../jobs/plan-cases.js';
 import { pairRun, SAVE_ALWAYS, stoppedAt } from '../objectives/support.js';
 import { range } from '../support/arrays.js';

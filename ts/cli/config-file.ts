@@ -2,7 +2,7 @@
 import { isAbsolute, join, relative } from 'node:path';
 import type { Command } from 'commander';
 import type { z } from 'zod';
-import { idleHubFlags } from '../jobs/setup/data-sources.js';
+import { idleHubFlags } from '../jobs/setup/data/data-sources.js';
 import { isAdapterFolder } from '../models/adapters/save.js';
 import { messageOf } from '../native/index.js';
 import { allOf } from '../options/advice/other-names.js';

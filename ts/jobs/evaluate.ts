@@ -8,11 +8,11 @@ import type { EvalSettings } from '../options/options.js';
 import type { EvalResult } from '../reporters/events.js';
 import type { RankTask } from '../run/rank-task.js';
 import { scoreExamples } from '../trainer/score.js';
+import { readOnAllRanks } from './setup/data/run-data.js';
 import { chooseKernels } from './setup/kernels.js';
 import { describeLayout, makeMesh } from './setup/mesh.js';
 import { openModel } from './setup/model.js';
 import { openObjective, prepareObjective } from './setup/objective.js';
-import { readOnAllRanks } from './setup/run-data.js';
 
 /** One rank's part of `shardline eval`. */
 export async function evaluateOnRank(task: RankTask<EvalSettings>, signals: SignalWatch): Promise<EvalResult> {

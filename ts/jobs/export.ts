@@ -19,13 +19,13 @@ import { usesAdapter } from '../options/model-options.js';
 import type { TrainSettings } from '../options/options.js';
 import { badOption, parseOptions } from '../options/parse-options.js';
 import type { ExportOptions } from '../options/published.js';
-import { buffersOf } from '../records/buffers.js';
 import { checkFrozenBase, pairParameters } from '../records/compare.js';
-import { StoredRecord } from '../records/stored-record.js';
+import { buffersOf } from '../records/format/buffers.js';
+import { StoredRecord } from '../records/format/stored-record.js';
 import { fetching, type Reporter } from '../reporters/events.js';
 import { checkExportedTemplate, savedTemplateOf, withTemplate } from '../run/chat-settings.js';
-import { CHECKPOINTS_FOLDER, CheckpointFolder, findCheckpoint } from '../run/checkpoint-folder.js';
-import { type CheckpointState, checkpointState } from '../run/checkpoint-state.js';
+import { CHECKPOINTS_FOLDER, CheckpointFolder, findCheckpoint } from '../run/checkpoints/checkpoint-folder.js';
+import { type CheckpointState, checkpointState } from '../run/checkpoints/checkpoint-state.js';
 import { adapterIdentity, modelDifference, modelIdentity } from '../run/resume/identity.js';
 import {
   computingType,
@@ -40,8 +40,8 @@ import type { DType } from '../tensor/index.js';
 import { isFloat } from '../tensor/tensor.js';
 import { withBase } from './setup/adapter-as-model.js';
 import { applyAdapterSettings } from './setup/adapters.js';
+import { applyRows, storedRows } from './setup/data/token-rows.js';
 import { importModules } from './setup/imports.js';
-import { applyRows, storedRows } from './setup/token-rows.js';
 
 type ExportSettings = z.output<typeof EXPORT_SCHEMA>;
 

@@ -1,7 +1,7 @@
-import type { StoredParameter } from '../records/manifest.js';
-import { StoredRecord } from '../records/stored-record.js';
-import { findCheckpoint } from '../run/checkpoint-folder.js';
-import { trainerStateIn } from '../run/checkpoint-state.js';
+import type { StoredParameter } from '../records/format/manifest.js';
+import { StoredRecord } from '../records/format/stored-record.js';
+import { findCheckpoint } from '../run/checkpoints/checkpoint-folder.js';
+import { trainerStateIn } from '../run/checkpoints/checkpoint-state.js';
 import { sizeOf } from '../tensor/tensor.js';
 
 /** What `inspectCheckpoint` found. */

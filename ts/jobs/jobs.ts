@@ -39,7 +39,7 @@ import {
 import { checkOut, type GenerateRowsResult, generateRowsSettings } from './sampling/generate-rows.js';
 import { withBase } from './setup/adapter-as-model.js';
 import { checkSameOptions } from './setup/agreement.js';
-import { withCommits } from './setup/data-sources.js';
+import { withCommits } from './setup/data/data-sources.js';
 import { importModules, registeredTypeOf } from './setup/imports.js';
 import { checkRanks } from './setup/mesh.js';
 import { precisionFor } from './setup/precision.js';

@@ -10,7 +10,7 @@ import { messageOf, option, ShardlineError } from '../native/index.js';
 import { batchSizeOf, type TrainSettings } from '../options/options.js';
 import { counted } from '../reporters/figures.js';
 import { templateSourceOf, withTaughtTemplate } from '../run/chat-settings.js';
-import { Checkpointer, type Controls } from '../run/checkpointer.js';
+import { Checkpointer, type Controls } from '../run/checkpoints/checkpointer.js';
 import { resultIn, type TrainResult } from '../run/outcome.js';
 import type { RankTask } from '../run/rank-task.js';
 import { resumeFrom } from '../run/resume/resume.js';
@@ -23,14 +23,14 @@ import { StepRunner } from '../trainer/step-runner.js';
 import { forgetEvaluations, Validation } from '../trainer/validation.js';
 import { keepWholeChoice } from './plan/choice.js';
 import { planWarning } from './plan/warning.js';
+import { measuredData } from './setup/data/measured-data.js';
+import { openData, type RunData } from './setup/data/run-data.js';
+import { resumeRows, settleRows } from './setup/data/token-rows.js';
 import { bf16Hint, chooseKernels } from './setup/kernels.js';
-import { measuredData } from './setup/measured-data.js';
 import { describeLayout, makeMesh } from './setup/mesh.js';
 import { openModel, shardModel } from './setup/model.js';
 import { openObjective, prepareObjective } from './setup/objective.js';
-import { openData, type RunData } from './setup/run-data.js';
 import { findStart } from './setup/start.js';
-import { resumeRows, settleRows } from './setup/token-rows.js';
 
 /** With paths that hold from any working directory, and the chat template's text, for `export`. */
 function portable(settings: TrainSettings, modelFolder: string): TrainSettings & { templateSource?: string } {

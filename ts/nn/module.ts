@@ -1,7 +1,7 @@
 import { inspect } from 'node:util';
 import { checkOptions, ShardlineError } from '../native/index.js';
+import { recomputeOffloaded } from '../tensor/autograd/recompute.js';
 import { recompute, scope, type Tensor } from '../tensor/index.js';
-import { recomputeOffloaded } from '../tensor/recompute.js';
 import { membersOf } from './members.js';
 import { type DeviceChoice, Parameter } from './parameter.js';
 import { printModule } from './print.js';

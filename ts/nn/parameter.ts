@@ -1,13 +1,13 @@
 import { inspect } from 'node:util';
 import { checkOptions, native, ShardlineError } from '../native/index.js';
+import type { Leaf } from '../tensor/autograd/graph.js';
+import { activeRegion } from '../tensor/autograd/recompute.js';
+import { Version } from '../tensor/autograd/version.js';
 import { defaultDevice } from '../tensor/device.js';
-import type { Leaf } from '../tensor/graph.js';
 import { type Device, type DType, noGrad, type Shape, scope, Tensor } from '../tensor/index.js';
 import { to } from '../tensor/ops/general/create.js';
 import { printValues } from '../tensor/print.js';
-import { activeRegion } from '../tensor/recompute.js';
 import { formatShape, isFloat, sizeOf } from '../tensor/tensor.js';
-import { Version } from '../tensor/version.js';
 
 /** Asks for the flat elements `start` to `start + length` of a parameter. */
 export interface InitialRange {

@@ -7,13 +7,13 @@ import { option } from '../native/index.js';
 import { badInput } from '../support/bad-input.js';
 import { isFile } from '../support/files.js';
 import { importUserModule, isMainScript } from '../support/user-module.js';
-import { distill } from './distill.js';
-import { dpo } from './dpo.js';
-import { grpo } from './grpo.js';
+import { distill } from './built-in/distill.js';
+import { dpo } from './built-in/dpo.js';
+import { grpo } from './built-in/grpo.js';
+import { reward } from './built-in/reward.js';
+import { sft } from './built-in/sft.js';
 import { checkObjective, isObjective, type Objective } from './objective.js';
-import { reward } from './reward.js';
 import type { ObjectiveSettings } from './settings.js';
-import { sft } from './sft.js';
 
 export type { ObjectiveSettings };
 

@@ -10,7 +10,7 @@ import { scoreHeadOf } from '../models/score-head.js';
 import { rowsOf } from '../models/sharded/batch.js';
 import type { BeforeHead, HeadInput, HeadRows, ShardedDecoder } from '../models/sharded/sharded-decoder.js';
 import { checkOptions } from '../native/index.js';
-import { isRecording, withRecording } from '../tensor/grad-mode.js';
+import { isRecording, withRecording } from '../tensor/autograd/grad-mode.js';
 import { type Device, type Tensor, tensor } from '../tensor/index.js';
 import * as ops from '../tensor/ops/general.js';
 import { linearCrossEntropyRows } from '../tensor/ops/matmul.js';

@@ -4,7 +4,7 @@ import { reduceRest } from '../distributed/sharding/gradient-reductions.js';
 import { isFirstReplica, sumOverReplicas } from '../distributed/sharding/replicas.js';
 import { checkOptions, native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
-import { type Leaf, Reach } from '../tensor/graph.js';
+import { type Leaf, Reach } from '../tensor/autograd/graph.js';
 import { backward, Gradients, Owned, scope, Tensor } from '../tensor/index.js';
 import { detachSnapshotsFromGradients } from '../tensor/snapshots.js';
 

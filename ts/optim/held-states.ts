@@ -1,8 +1,8 @@
 import { native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
+import { Version } from '../tensor/autograd/version.js';
 import type { Tensor } from '../tensor/index.js';
 import { detachSnapshots } from '../tensor/snapshots.js';
-import { Version } from '../tensor/version.js';
 import { mapTensors, type ParameterState, tensorsOf } from './state.js';
 
 /** The states that have a master of each parameter, oldest first. */

@@ -1,8 +1,8 @@
 // The caller's plain data in a record: one state for all ranks, or each rank's own.
 import type { Group } from '../distributed/job/group.js';
 import { ShardlineError } from '../native/index.js';
-import type { Manifest } from './manifest.js';
-import { firstDifference, fromJson } from './plain-data.js';
+import type { Manifest } from './format/manifest.js';
+import { firstDifference, fromJson } from './format/plain-data.js';
 
 type StoredStates = Pick<Manifest, 'state' | 'otherRanks'>;
 

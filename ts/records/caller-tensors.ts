@@ -4,11 +4,11 @@ import type { Parameter } from '../nn/parameter.js';
 import { defaultDevice } from '../tensor/device.js';
 import { Tensor } from '../tensor/index.js';
 import { formatShape, sameShape, sizeOf } from '../tensor/tensor.js';
-import { type HeldBuffer, shardedBuffer, wholeBuffer } from './buffers.js';
+import { type HeldBuffer, shardedBuffer, wholeBuffer } from './format/buffers.js';
+import { type Manifest, TENSOR_NAME } from './format/manifest.js';
+import { isPlain } from './format/plain-data.js';
+import type { StoredRecord } from './format/stored-record.js';
 import { type Copies, type Holding, piecesOf } from './holdings.js';
-import { type Manifest, TENSOR_NAME } from './manifest.js';
-import { isPlain } from './plain-data.js';
-import type { StoredRecord } from './stored-record.js';
 
 export interface CallerTensors {
   readonly tensors?: Readonly<Record<string, Tensor>>;

@@ -7,10 +7,10 @@ import { FolderDraft } from '../support/folder-draft.js';
 import { scope } from '../tensor/index.js';
 import { attachedSnapshots, type Snapshot } from '../tensor/snapshots.js';
 import type { CaptureOptions, RecordContents } from './contents.js';
+import { MANIFEST_FILE, manifestText } from './format/manifest.js';
+import { ShardWriter } from './format/shard-file.js';
 import { copiedToHost } from './host-copy.js';
-import { MANIFEST_FILE, manifestText } from './manifest.js';
 import { type Contents, planRecord, tensorsToWrite } from './plan.js';
-import { ShardWriter } from './shard-file.js';
 
 /** Ranks wait for the disk in short turns, so that a slow one is not taken for a stalled peer. */
 const BLOCKING_TURN_MILLISECONDS = 100;

@@ -7,10 +7,10 @@ import type { Parameter } from '../nn/parameter.js';
 import type { Optimizer, Schedule } from '../optim/index.js';
 import { formatShape, sameShape } from '../tensor/tensor.js';
 import { describeGroup, type HasParameters, parametersByPath } from './contents.js';
+import type { Manifest, StoredParameter } from './format/manifest.js';
+import { firstDifference, toJson } from './format/plain-data.js';
+import type { StoredRecord } from './format/stored-record.js';
 import { fingerprintOf, firstHolders, holdingOf } from './holdings.js';
-import type { Manifest, StoredParameter } from './manifest.js';
-import { firstDifference, toJson } from './plain-data.js';
-import type { StoredRecord } from './stored-record.js';
 
 export type Pair = readonly [Parameter, StoredParameter];
 

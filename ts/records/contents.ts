@@ -5,8 +5,8 @@ import type { Parameter } from '../nn/parameter.js';
 import type { Accumulator } from '../optim/accumulator.js';
 import type { Optimizer, ParameterGroup, Schedule } from '../optim/index.js';
 import type { Tensor } from '../tensor/index.js';
-import type { StoredGroup } from './manifest.js';
-import { toJson } from './plain-data.js';
+import type { StoredGroup } from './format/manifest.js';
+import { toJson } from './format/plain-data.js';
 
 /** A module, or a sharded model. */
 export interface HasParameters {

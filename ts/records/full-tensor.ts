@@ -9,8 +9,8 @@ import { masterOf, writeShard } from '../optim/write.js';
 import { type DType, Gradients, scope, Tensor } from '../tensor/index.js';
 import { formatShape, hostType, isFloat, sameShape } from '../tensor/tensor.js';
 import { checkLikeShard } from './caller-tensors.js';
+import type { Piece } from './format/manifest.js';
 import { checkCopies, type Holding, holdingOf, piecesOf, unshardedCopies } from './holdings.js';
-import type { Piece } from './manifest.js';
 
 /** Options of `setFullTensor` and `fullGradient`. */
 export interface FullTensorOptions {

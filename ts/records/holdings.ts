@@ -6,7 +6,7 @@ import { native, ShardlineError } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import { ELEMENT_BYTES } from '../safetensors/header.js';
 import type { Tensor } from '../tensor/index.js';
-import { coverage, type Piece } from './manifest.js';
+import { coverage, type Piece } from './format/manifest.js';
 
 /** What a rank tells the others about its part of one parameter. */
 export interface Holding {

@@ -8,7 +8,7 @@ import { native } from '../native/index.js';
 import { bytesOf } from '../safetensors/header.js';
 import { memoryUse } from '../tensor/device.js';
 import { Tensor } from '../tensor/index.js';
-import type { ShardTensors } from './shard-file.js';
+import type { ShardTensors } from './format/shard-file.js';
 
 /** This rank's share of half of the host's free memory, and what its allocator has kept from an earlier save. */
 function roomOnHost(group: Group | undefined): number {

@@ -13,12 +13,12 @@ import { native } from '../native/index.js';
 import type { Parameter } from '../nn/parameter.js';
 import type { Gradients, Tensor } from '../tensor/index.js';
 import { sizeOf } from '../tensor/tensor.js';
-import type { ParameterBuffers, StoredBuffer } from './buffers.js';
 import type { Pair } from './compare.js';
 import type { HasParameters } from './contents.js';
+import type { ParameterBuffers, StoredBuffer } from './format/buffers.js';
+import type { Piece, StoredParameter } from './format/manifest.js';
+import type { StoredRecord } from './format/stored-record.js';
 import { distinctPieces, type Holding } from './holdings.js';
-import type { Piece, StoredParameter } from './manifest.js';
-import type { StoredRecord } from './stored-record.js';
 
 type Range = [start: number, length: number];
 

@@ -7,15 +7,15 @@ import type { Parameter } from '../nn/parameter.js';
 import type { ParameterState } from '../optim/index.js';
 import { layoutOf } from '../optim/slot-layout.js';
 import type { Gradients } from '../tensor/index.js';
-import { buffersOf, type HeldBuffer } from './buffers.js';
 import { storeStates } from './caller-state.js';
 import { describeTensors, planTensors } from './caller-tensors.js';
 import { type CaptureOptions, checkPlaced, describeGroup, type RecordContents } from './contents.js';
+import { buffersOf, type HeldBuffer } from './format/buffers.js';
+import type { Manifest, StoredParameter } from './format/manifest.js';
+import { firstDifference, toJson } from './format/plain-data.js';
+import type { ShardTensors } from './format/shard-file.js';
 import { checkCopies, fingerprintOf, type Holding, holdingOf, piecesOf, unshardedCopies } from './holdings.js';
-import type { Manifest, StoredParameter } from './manifest.js';
 import { describeGradient, type PendingTerms, pendingTermsOf } from './pending.js';
-import { firstDifference, toJson } from './plain-data.js';
-import type { ShardTensors } from './shard-file.js';
 
 export type Contents = Omit<Manifest, 'version' | 'files'>;
 

@@ -6,7 +6,6 @@ import { Accumulator } from '../optim/accumulator.js';
 import { Optimizer, type ParameterState, Schedule } from '../optim/index.js';
 import { layoutOf } from '../optim/slot-layout.js';
 import { Gradients, scope, type Tensor } from '../tensor/index.js';
-import { buffersOf, type StoredBuffer } from './buffers.js';
 import { loadState } from './caller-state.js';
 import { readTensors } from './caller-tensors.js';
 import {
@@ -18,9 +17,10 @@ import {
   pairParameters,
 } from './compare.js';
 import { checkPlaced, type HasParameters, parametersByPath } from './contents.js';
-import type { Manifest } from './manifest.js';
+import { buffersOf, type StoredBuffer } from './format/buffers.js';
+import type { Manifest } from './format/manifest.js';
+import { StoredRecord } from './format/stored-record.js';
 import { canKeepUnreduced, readPending } from './pending.js';
-import { StoredRecord } from './stored-record.js';
 
 /** The callbacks run in the order in which they are listed. Leave one out to skip that part of the record. */
 export interface RestoreOptions<Model, State, O, S> {

@@ -6,7 +6,7 @@ import { join } from 'node:path';
 import { z } from 'zod';
 import type { EvalMetrics } from '../reporters/events.js';
 import { removeOwnFiles, unusedPath, withIoErrors } from '../support/files.js';
-import { type CheckpointFolder, padded } from './checkpoint-folder.js';
+import { type CheckpointFolder, padded } from './checkpoints/checkpoint-folder.js';
 import { readIfValid } from './read-if-valid.js';
 
 export const BEST_FOLDER = 'best';

@@ -6,7 +6,7 @@ import type { TrainSettings } from '../options/options.js';
 import type { EvalMetrics, StepMetrics } from '../reporters/events.js';
 import { readLog } from '../reporters/metrics-file.js';
 import { BEST_FOLDER, stampedAmong } from './best-folder.js';
-import { RUN_FILE } from './checkpoint-folder.js';
+import { RUN_FILE } from './checkpoints/checkpoint-folder.js';
 import { readIfValid } from './read-if-valid.js';
 import { resultName } from './trained-model.js';
 

@@ -5,7 +5,7 @@ import { Interrupted } from '../distributed/job/signal-watch.js';
 import { option } from '../native/index.js';
 import type { TrainSettings } from '../options/options.js';
 import { type Status, type TrackedRun, Tracker } from '../reporters/mlflow/tracker.js';
-import type { Identity } from './checkpoint-state.js';
+import type { Identity } from './checkpoints/checkpoint-state.js';
 import { EVAL_FILE, METRICS_FILE } from './outcome.js';
 import type { RankTask } from './rank-task.js';
 

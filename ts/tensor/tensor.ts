@@ -1,10 +1,10 @@
 import { inspect } from 'node:util';
 import { type Handle, native, ShardlineError } from '../native/index.js';
-import { type Edge, type Leaf, passThrough } from './graph.js';
+import { type Edge, type Leaf, passThrough } from './autograd/graph.js';
+import type { Recipe } from './autograd/redo.js';
+import type { Version } from './autograd/version.js';
 import { Owned } from './ownership.js';
 import { printValues } from './print.js';
-import type { Recipe } from './redo.js';
-import type { Version } from './version.js';
 
 /** The type of a tensor's elements. */
 export type DType = 'f32' | 'bf16' | 'f16' | 'f64' | 'i32' | 'i64' | 'bool';

@@ -15,7 +15,7 @@ import { Appender } from '../reporters/appender.js';
 import { isOwnLog, rewind } from '../reporters/metrics-file.js';
 import { ANSWERS_FILE, type Answer } from '../reporters/samples.js';
 import { Rollouts } from '../rollouts/rollouts.js';
-import type { Checkpointer } from '../run/checkpointer.js';
+import type { Checkpointer } from '../run/checkpoints/checkpointer.js';
 import type { RankTask } from '../run/rank-task.js';
 import { isFile } from '../support/files.js';
 

@@ -2,7 +2,7 @@ import { exchangeJson } from '../distributed/job/exchange-json.js';
 import type { Group } from '../distributed/job/group.js';
 import type { WaveLoss } from '../objectives/prepared.js';
 import { addTerms, type Sums } from '../objectives/sums.js';
-import type { StepSoFar } from '../run/checkpoint-state.js';
+import type { StepSoFar } from '../run/checkpoints/checkpoint-state.js';
 import { type Device, memoryUse, type Tensor } from '../tensor/index.js';
 import { LaterValues } from '../tensor/later-values.js';
 import * as ops from '../tensor/ops/general.js';

@@ -6,7 +6,7 @@ import { spelledReport } from '../../data/report.js';
 import { PROMPT_FORMS, takesPairs } from '../../data/rows/groups.js';
 import { withBase } from '../../jobs/setup/adapter-as-model.js';
 import { applyTokenSettings } from '../../jobs/setup/adapters.js';
-import { loadData, reportAdvice } from '../../jobs/setup/examples.js';
+import { loadData, reportAdvice } from '../../jobs/setup/data/examples.js';
 import { importModules } from '../../jobs/setup/imports.js';
 import { loadDecoder } from '../../models/load.js';
 import { asFlags } from '../../native/index.js';

@@ -1,10 +1,10 @@
 import { ShardlineError } from '../../native/index.js';
 import type { Dispatcher, ExpertRows } from '../../nn/layers/experts.js';
+import { activeRegion, onlyOnce } from '../../tensor/autograd/recompute.js';
 import type { Tensor } from '../../tensor/index.js';
 import { regroupRows } from '../../tensor/ops/experts/dispatch.js';
 import { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { GatheredRows, gatherRows } from '../../tensor/ops/support/gathered-rows.js';
-import { activeRegion, onlyOnce } from '../../tensor/recompute.js';
 import { exchangeJson } from '../job/exchange-json.js';
 import type { Group } from '../job/group.js';
 import { addInOrder } from '../loss/counts.js';

@@ -7,12 +7,12 @@
 import { ShardlineError } from '../../native/index.js';
 import type { Experts } from '../../nn/layers/experts.js';
 import type { Parameter } from '../../nn/parameter.js';
-import { isRecording } from '../../tensor/grad-mode.js';
-import { marker, Node, type NodeOptions } from '../../tensor/graph.js';
+import { isRecording } from '../../tensor/autograd/grad-mode.js';
+import { marker, Node, type NodeOptions } from '../../tensor/autograd/graph.js';
+import { activeRegion } from '../../tensor/autograd/recompute.js';
 import { scope, type Tensor } from '../../tensor/index.js';
 import { concat, split } from '../../tensor/ops/general.js';
 import { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
-import { activeRegion } from '../../tensor/recompute.js';
 import type { Group } from '../job/group.js';
 import { addInOrder } from '../loss/counts.js';
 import type { ScopedGroup } from '../loss/scoped-group.js';

@@ -1,5 +1,5 @@
 import { ShardlineError } from '../../native/index.js';
-import { type Edge, type Node, Reach } from '../../tensor/graph.js';
+import { type Edge, type Node, Reach } from '../../tensor/autograd/graph.js';
 import { exchangeJson } from '../job/exchange-json.js';
 import type { Group } from '../job/group.js';
 import type { ScopedGroup, ScopeEntry } from './scoped-group.js';

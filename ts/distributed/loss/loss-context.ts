@@ -1,7 +1,7 @@
 import { checkOptions, ShardlineError } from '../../native/index.js';
 import type { LossTerms } from '../../nn/losses.js';
-import { isRecording } from '../../tensor/grad-mode.js';
-import { inputOf, Node } from '../../tensor/graph.js';
+import { isRecording } from '../../tensor/autograd/grad-mode.js';
+import { inputOf, Node } from '../../tensor/autograd/graph.js';
 import { noGrad, Owned, scope, Tensor, tensor } from '../../tensor/index.js';
 import * as ops from '../../tensor/ops/general.js';
 import { isFloat, sameShape } from '../../tensor/tensor.js';

@@ -7,8 +7,8 @@
  */
 import { ShardlineError } from '../../native/index.js';
 import type { AnyModule } from '../../nn/module.js';
-import { isRecording } from '../../tensor/grad-mode.js';
-import { activeRegion } from '../../tensor/recompute.js';
+import { isRecording } from '../../tensor/autograd/grad-mode.js';
+import { activeRegion } from '../../tensor/autograd/recompute.js';
 import { type Group, prepareFor, preparingCollectives } from '../job/group.js';
 import { UnitGathers } from '../sharding/unit-gathers.js';
 import type { UnitPart } from '../sharding/whole-unit.js';

@@ -1,9 +1,9 @@
 import { native, ShardlineError } from '../../native/index.js';
-import { isRecording, noGrad } from '../../tensor/grad-mode.js';
-import { inputOf, Node, type NodeOptions, type Reach } from '../../tensor/graph.js';
+import { isRecording, noGrad } from '../../tensor/autograd/grad-mode.js';
+import { inputOf, Node, type NodeOptions, type Reach } from '../../tensor/autograd/graph.js';
+import { onlyOnce } from '../../tensor/autograd/recompute.js';
 import { scope, Tensor } from '../../tensor/index.js';
 import * as ops from '../../tensor/ops/general.js';
-import { onlyOnce } from '../../tensor/recompute.js';
 import { isFloat } from '../../tensor/tensor.js';
 import { abandon, abandonOnError } from '../job/failure.js';
 import type { Group } from '../job/group.js';

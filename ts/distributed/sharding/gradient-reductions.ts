@@ -1,5 +1,5 @@
 import type { Parameter } from '../../nn/parameter.js';
-import type { Edge, Node, NodeCall, NodeOptions, Reach } from '../../tensor/graph.js';
+import type { Edge, Node, NodeCall, NodeOptions, Reach } from '../../tensor/autograd/graph.js';
 import { type Gradients, scope, type Tensor } from '../../tensor/index.js';
 import { Transfer } from '../../tensor/offload.js';
 import { zeros } from '../../tensor/ops/general.js';

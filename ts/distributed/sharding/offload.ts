@@ -7,8 +7,8 @@
 import { ShardlineError } from '../../native/index.js';
 import type { AnyModule } from '../../nn/module.js';
 import type { Parameter, Placement } from '../../nn/parameter.js';
-import type { GradientSums } from '../../tensor/gradients.js';
-import type { Leaf } from '../../tensor/graph.js';
+import type { GradientSums } from '../../tensor/autograd/gradients.js';
+import type { Leaf } from '../../tensor/autograd/graph.js';
 import { scope, type Tensor } from '../../tensor/index.js';
 import { Transfer } from '../../tensor/offload.js';
 import type { Group } from '../job/group.js';

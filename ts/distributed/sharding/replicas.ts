@@ -5,7 +5,7 @@
  * them. A sum that must become one term among the replicas' again stays with the first replica.
  */
 import type { Parameter } from '../../nn/parameter.js';
-import { marker, type Node } from '../../tensor/graph.js';
+import { marker, type Node } from '../../tensor/autograd/graph.js';
 import { type Gradients, scope, type Tensor } from '../../tensor/index.js';
 import { concat, split } from '../../tensor/ops/general.js';
 import { abandonOnError } from '../job/failure.js';

@@ -3,7 +3,7 @@ import { Experts } from '../../nn/layers/experts.js';
 import { SpreadEmbedding } from '../../nn/layers/spread-embedding.js';
 import { type AnyModule, assignPaths, INTERCEPTOR, parametersOutside } from '../../nn/module.js';
 import type { DeviceChoice, Parameter } from '../../nn/parameter.js';
-import { isRecording, noGrad } from '../../tensor/grad-mode.js';
+import { isRecording, noGrad } from '../../tensor/autograd/grad-mode.js';
 import { scope } from '../../tensor/index.js';
 import { AllToAllDispatcher } from '../experts/expert-dispatch.js';
 import { OrderedDispatcher } from '../experts/ordered-dispatch.js';

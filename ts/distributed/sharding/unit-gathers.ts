@@ -1,5 +1,5 @@
 import type { Parameter } from '../../nn/parameter.js';
-import { type Edge, marker, type Node, nextSequence, type Reach } from '../../tensor/graph.js';
+import { type Edge, marker, type Node, nextSequence, type Reach } from '../../tensor/autograd/graph.js';
 import type { Tensor } from '../../tensor/index.js';
 import type { ScopedGroup } from '../loss/scoped-group.js';
 import { checkPresence, GradientReductions, reachedOutputs, reductionEdges } from './gradient-reductions.js';

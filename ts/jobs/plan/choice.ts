@@ -5,9 +5,9 @@ import { type KeepWhole, keepsGradients } from '../../distributed/sharding/keep-
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { native, option } from '../../native/index.js';
 import type { TrainSettings } from '../../options/options.js';
-import type { CheckpointState } from '../../run/checkpoint-state.js';
+import type { CheckpointState } from '../../run/checkpoints/checkpoint-state.js';
 import type { RankTask } from '../../run/rank-task.js';
-import { applyRows, rowsOf } from '../setup/token-rows.js';
+import { applyRows, rowsOf } from '../setup/data/token-rows.js';
 import { modesThatFit, settledMode } from './keep-whole.js';
 import { thisMachine } from './machine.js';
 import { Planner } from './planner.js';

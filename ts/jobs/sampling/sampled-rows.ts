@@ -19,11 +19,11 @@ import type { Episode } from '../../rollouts/episode.js';
 import { Rollouts } from '../../rollouts/rollouts.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { isFile, readJsonObject } from '../../support/files.js';
+import { readOnAllRanks } from '../setup/data/run-data.js';
 import { chooseKernels } from '../setup/kernels.js';
 import { describeLayout, makeMesh } from '../setup/mesh.js';
 import { openModel } from '../setup/model.js';
 import { openOtherModel } from '../setup/other-models.js';
-import { readOnAllRanks } from '../setup/run-data.js';
 
 interface SamplingChoice extends SamplingOptions {
   readonly sample?: boolean;

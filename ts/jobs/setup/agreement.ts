@@ -13,7 +13,7 @@ import { TRAIN_SCHEMA } from '../../options/commands.js';
 import { namesWhere } from '../../options/declaration.js';
 import type { EvalSettings } from '../../options/options.js';
 import { badOption } from '../../options/parse-options.js';
-import type { Identity } from '../../run/checkpoint-state.js';
+import type { Identity } from '../../run/checkpoints/checkpoint-state.js';
 import { isFolder, withIoErrors } from '../../support/files.js';
 
 /** A network file system may take a moment to show a new file. */

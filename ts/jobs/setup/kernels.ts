@@ -3,7 +3,7 @@ import { agreeOnKernels } from '../../distributed/kernel-agreement.js';
 import { native, option } from '../../native/index.js';
 import type { EvalSettings } from '../../options/options.js';
 import type { Placement } from '../../options/placement.js';
-import type { Kernels } from '../../run/checkpoint-state.js';
+import type { Kernels } from '../../run/checkpoints/checkpoint-state.js';
 import type { RankTask } from '../../run/rank-task.js';
 
 export const describeBf16Fault = (fault: string): string =>

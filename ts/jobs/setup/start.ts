@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import type { PretrainedDecoder } from '../../models/pretrained.js';
 import { option } from '../../native/index.js';
 import type { TrainSettings } from '../../options/options.js';
-import type { Identity } from '../../run/checkpoint-state.js';
+import type { Identity } from '../../run/checkpoints/checkpoint-state.js';
 import { otherBestWarning, resultIn, type TrainResult } from '../../run/outcome.js';
 import type { RankTask } from '../../run/rank-task.js';
 import { differences, identityOf } from '../../run/resume/identity.js';
@@ -12,8 +12,8 @@ import type { RunFolder } from '../../run/run-folder.js';
 import { checkResultFolder, resultName } from '../../run/trained-model.js';
 import { checkOwnBest } from '../../trainer/validation.js';
 import { checkSharedFolder } from './agreement.js';
+import type { RunData } from './data/run-data.js';
 import { objectiveDifferences, type RunObjective } from './objective.js';
-import type { RunData } from './run-data.js';
 
 export interface Start extends WantedRun {
   readonly identity: Identity;

@@ -1,6 +1,6 @@
 import { native } from '../../native/index.js';
-import { withGradient } from '../../tensor/function.js';
-import { isRecording } from '../../tensor/grad-mode.js';
+import { withGradient } from '../../tensor/autograd/function.js';
+import { isRecording } from '../../tensor/autograd/grad-mode.js';
 import { noGrad, scope, type Tensor, tensor } from '../../tensor/index.js';
 import * as ops from '../../tensor/ops/general.js';
 import { embedding } from '../../tensor/ops/layers.js';

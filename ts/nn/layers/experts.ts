@@ -1,4 +1,5 @@
 import { checkOptions, ShardlineError } from '../../native/index.js';
+import { redoable } from '../../tensor/autograd/redo.js';
 import type { Tensor } from '../../tensor/index.js';
 import { dispatchRowsLazily } from '../../tensor/ops/experts/dispatch.js';
 import {
@@ -11,7 +12,6 @@ import {
 import * as ops from '../../tensor/ops/general.js';
 import { type ActivationKind, gatedActivation } from '../../tensor/ops/layers.js';
 import type { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
-import { redoable } from '../../tensor/redo.js';
 import { BufferParameter } from '../buffer.js';
 import { constant } from '../initializers.js';
 import { INTERCEPTOR, Module } from '../module.js';

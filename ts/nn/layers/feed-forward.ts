@@ -1,7 +1,7 @@
 import { checkOptions } from '../../native/index.js';
+import { redoable } from '../../tensor/autograd/redo.js';
 import type { Tensor } from '../../tensor/index.js';
 import { type ActivationKind, activation, gatedActivation } from '../../tensor/ops/layers.js';
-import { redoable } from '../../tensor/redo.js';
 import { Module } from '../module.js';
 import type { RowKeys } from './dropout.js';
 import { callJoined, callLinears } from './joined.js';

@@ -1,6 +1,6 @@
+import { redoable } from '../../tensor/autograd/redo.js';
 import type { Tensor } from '../../tensor/index.js';
 import { type ActivationKind, gatedActivation } from '../../tensor/ops/layers.js';
-import { redoable } from '../../tensor/redo.js';
 import { Module } from '../module.js';
 import type { RowKeys } from './dropout.js';
 import { Linear, type LinearOptions } from './linear.js';

@@ -1,9 +1,9 @@
 import { checkOptions } from '../../native/index.js';
+import { copyOf, redoable } from '../../tensor/autograd/redo.js';
 import { checkChoice } from '../../tensor/choices.js';
 import type { Tensor } from '../../tensor/index.js';
 import { add, cast } from '../../tensor/ops/general.js';
 import { addLayerNorm, addRmsNorm, layerNorm, rmsNorm } from '../../tensor/ops/layers.js';
-import { copyOf, redoable } from '../../tensor/redo.js';
 import { constant } from '../initializers.js';
 import { Module } from '../module.js';
 import { Parameter } from '../parameter.js';

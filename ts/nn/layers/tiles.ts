@@ -1,9 +1,9 @@
 // The second half of a block, a tile of rows at a time. What it computes in between then never exists for all rows.
-import { withGradient } from '../../tensor/function.js';
+import { withGradient } from '../../tensor/autograd/function.js';
+import { recomputeApart } from '../../tensor/autograd/recompute.js';
 import type { Tensor } from '../../tensor/index.js';
 import { sortByExpert } from '../../tensor/ops/experts.js';
 import { concat, zeros } from '../../tensor/ops/general.js';
-import { recomputeApart } from '../../tensor/recompute.js';
 import { sizeOf } from '../../tensor/tensor.js';
 import type { Documents } from '../mixers/mixer.js';
 import type { BlockOutput } from './block.js';

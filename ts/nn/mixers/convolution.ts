@@ -1,9 +1,9 @@
 import { checkOptions } from '../../native/index.js';
+import { copyOf, redoable } from '../../tensor/autograd/redo.js';
 import type { Tensor } from '../../tensor/index.js';
 import { zeros } from '../../tensor/ops/general.js';
 import { splitColumns } from '../../tensor/ops/layers/columns.js';
 import { type ActivationKind, activation, causalConvolution } from '../../tensor/ops/layers.js';
-import { copyOf, redoable } from '../../tensor/redo.js';
 import { defaultLinear } from '../initializers.js';
 import { gated } from '../layers/gated.js';
 import { Linear, type LinearStyle } from '../layers/linear.js';

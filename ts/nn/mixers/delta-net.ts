@@ -1,9 +1,9 @@
 import { checkOptions } from '../../native/index.js';
+import { copyOf, redoable } from '../../tensor/autograd/redo.js';
 import { type Tensor, tensor } from '../../tensor/index.js';
 import { add, cast, exp, indexSelect, log, mul, neg, sigmoid, slice, softplus } from '../../tensor/ops/general.js';
 import { deltaRuleState } from '../../tensor/ops/layers/delta-rule.js';
 import { type ActivationKind, gatedActivation, gatedDeltaRule, rmsNorm } from '../../tensor/ops/layers.js';
-import { copyOf, redoable } from '../../tensor/redo.js';
 import { constant, uniform } from '../initializers.js';
 import { callLinears } from '../layers/joined.js';
 import { Linear, type LinearStyle } from '../layers/linear.js';

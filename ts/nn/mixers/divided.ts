@@ -1,8 +1,9 @@
 // Mixing when ranks divide the tokens. A pass's `boundaries` are then those of this rank's pieces of the documents.
+
+import { redone } from '../../tensor/autograd/redo.js';
 import { scope, type Tensor } from '../../tensor/index.js';
 import { concat, split } from '../../tensor/ops/general.js';
 import { type AttentionOptions, attentionWithLogSumExp } from '../../tensor/ops/layers.js';
-import { redone } from '../../tensor/redo.js';
 
 /** This rank's pieces, each after some earlier rows of its document. */
 export interface Lookback {

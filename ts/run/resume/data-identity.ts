@@ -10,7 +10,7 @@ import { counted } from '../../reporters/figures.js';
 import { isFile } from '../../support/files.js';
 import { tokenizerDifferences } from '../../text/pretrained/differences.js';
 import type { TokenizerSource } from '../../text/tokenizer-files.js';
-import { type Identity, isOfFirstRelease } from '../checkpoint-state.js';
+import { type Identity, isOfFirstRelease } from '../checkpoints/checkpoint-state.js';
 
 type DataIdentity = Identity['data'];
 

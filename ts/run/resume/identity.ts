@@ -19,7 +19,7 @@ import { Weights } from '../../safetensors/reader.js';
 import { isFile, isRecord, readJsonObject } from '../../support/files.js';
 import { zeros } from '../../tensor/ops/general.js';
 import { bytesOf, isFloat, sizeOf } from '../../tensor/tensor.js';
-import { type Identity, isOfFirstRelease } from '../checkpoint-state.js';
+import { type Identity, isOfFirstRelease } from '../checkpoints/checkpoint-state.js';
 import { optimizerFlags, peakLearningRate } from '../optimization.js';
 import { DEFAULT_DATA_FLAGS, dataDifference, dataIdentity } from './data-identity.js';
 

@@ -16,7 +16,7 @@ import { restore } from '../../records/restore.js';
 import type { Reporter } from '../../reporters/events.js';
 import { counted } from '../../reporters/figures.js';
 import { processorOf } from '../../tensor/device.js';
-import { type CheckpointState, checkpointState, type Identity, type Kernels } from '../checkpoint-state.js';
+import { type CheckpointState, checkpointState, type Identity, type Kernels } from '../checkpoints/checkpoint-state.js';
 import { makeOptimizer } from '../optimization.js';
 import { optionsOfRun } from '../outcome.js';
 import type { RunFolder } from '../run-folder.js';

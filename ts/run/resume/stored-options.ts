@@ -5,9 +5,9 @@ import { declarationsOf } from '../../options/declaration.js';
 import type { TrainSettings } from '../../options/options.js';
 import type { Placement } from '../../options/placement.js';
 import type { TrainOptions } from '../../options/published.js';
-import { StoredRecord } from '../../records/stored-record.js';
-import { CHECKPOINTS_FOLDER, CheckpointFolder } from '../checkpoint-folder.js';
-import { type CheckpointState, checkpointState } from '../checkpoint-state.js';
+import { StoredRecord } from '../../records/format/stored-record.js';
+import { CHECKPOINTS_FOLDER, CheckpointFolder } from '../checkpoints/checkpoint-folder.js';
+import { type CheckpointState, checkpointState } from '../checkpoints/checkpoint-state.js';
 import { optionsOfRun } from '../outcome.js';
 
 /** The resume reports any damage. */

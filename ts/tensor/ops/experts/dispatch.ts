@@ -1,5 +1,5 @@
 import { native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 import { ExpertCounts } from '../support/expert-counts.js';
 import { copyRows, gatherRows } from '../support/gathered-rows.js';

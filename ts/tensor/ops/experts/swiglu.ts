@@ -1,5 +1,5 @@
 import { checkOptions, native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 
 /** Options of `clampedSwiglu`. */

@@ -1,6 +1,6 @@
 // Arithmetic. Operands broadcast as in NumPy, tensors must have the same type, and integers wrap on overflow.
 import { ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import type { Tensor } from '../../tensor.js';
 import { handleOf } from '../support/arguments.js';
 import * as raw from '../support/raw.js';

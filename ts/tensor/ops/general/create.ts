@@ -1,6 +1,6 @@
 import { checkOptions, native } from '../../../native/index.js';
+import { withGradient } from '../../autograd/function.js';
 import { defaultDevice } from '../../device.js';
-import { withGradient } from '../../function.js';
 import { type Device, type DType, type Shape, Tensor } from '../../tensor.js';
 import { handleOf } from '../support/arguments.js';
 

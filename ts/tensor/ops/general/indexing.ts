@@ -1,6 +1,6 @@
 // Indices are i32 or i64 tensors. One that is negative or too large is an error.
 import { native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 import { handleOf, resolveDim } from '../support/arguments.js';
 

@@ -1,5 +1,5 @@
 // Comparisons, and ops on their results. Operands broadcast as in NumPy.
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { isFloat, type Tensor } from '../../tensor.js';
 import { handleOf } from '../support/arguments.js';
 import * as raw from '../support/raw.js';

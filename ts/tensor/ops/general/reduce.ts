@@ -1,5 +1,5 @@
 import { checkOptions, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { isFloat, type Shape, sizeOf, type Tensor } from '../../tensor.js';
 import { handleOf, resolveDim } from '../support/arguments.js';
 import * as raw from '../support/raw.js';

@@ -1,6 +1,6 @@
 // Ops that rearrange elements. Tensors are always contiguous, so these copy. Negative dimensions count from the end.
 import { native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { scope } from '../../ownership.js';
 import { type Shape, sameShape, Tensor } from '../../tensor.js';
 import { handleOf, resolveDim } from '../support/arguments.js';

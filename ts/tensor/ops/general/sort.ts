@@ -1,6 +1,6 @@
 // Orders along one dimension. NaN counts as the greatest value, and of equal values the lower index comes first.
 import { checkOptions, native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { scope } from '../../ownership.js';
 import { Tensor } from '../../tensor.js';
 import { lineOf } from '../support/arguments.js';

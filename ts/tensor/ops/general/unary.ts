@@ -1,5 +1,5 @@
 import { ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import type { Tensor } from '../../tensor.js';
 import * as raw from '../support/raw.js';
 import { add, div, mul, sub } from './binary.js';

@@ -1,5 +1,5 @@
 import { native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 
 /** 'gelu' is exact, and 'gelu-tanh' is GPT-2's approximation. */

@@ -1,5 +1,5 @@
 import { type AttentionCall, checkOptions, type Handle, native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { scope } from '../../ownership.js';
 import { Tensor } from '../../tensor.js';
 import { full } from '../general/create.js';

@@ -1,5 +1,5 @@
 import { native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { sizeOf, Tensor } from '../../tensor.js';
 import { zeros } from '../general/create.js';
 import { asMatrix } from '../support/gemm.js';

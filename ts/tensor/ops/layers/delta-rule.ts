@@ -1,5 +1,5 @@
 import { checkOptions, type DeltaRuleCall, native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 import { hostNumbers } from '../support/gemm.js';
 import { stateHandles } from '../support/states.js';

@@ -1,5 +1,5 @@
 import { checkOptions, native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { type DType, Tensor } from '../../tensor.js';
 
 /** Options of `embedding`. */

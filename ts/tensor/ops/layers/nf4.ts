@@ -1,8 +1,8 @@
 // Linear layers whose weight is packed as NF4. The weight is unpacked for one matmul at a time, and never saved.
 import { native } from '../../../native/index.js';
 import { offsetsOf } from '../../../support/arrays.js';
-import { withGradient } from '../../function.js';
-import type { GradientTarget } from '../../graph.js';
+import { withGradient } from '../../autograd/function.js';
+import type { GradientTarget } from '../../autograd/graph.js';
 import { scope } from '../../ownership.js';
 import { type DType, type Shape, sizeOf, Tensor } from '../../tensor.js';
 import { zeros } from '../general/create.js';

@@ -1,6 +1,6 @@
 import { type Handle, type Norm, native } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
-import type { GradientTarget } from '../../graph.js';
+import { withGradient } from '../../autograd/function.js';
+import type { GradientTarget } from '../../autograd/graph.js';
 import { isFloat, sameShape, Tensor } from '../../tensor.js';
 import { add } from '../general/binary.js';
 

@@ -1,5 +1,5 @@
 import { native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 
 function refuseGradient(op: string, name: string, tensor: Tensor): void {

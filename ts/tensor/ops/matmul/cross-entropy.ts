@@ -1,6 +1,6 @@
 import { checkOptions, native, type WantedGradients } from '../../../native/index.js';
+import { withGradient } from '../../autograd/function.js';
 import { tensor } from '../../from-values.js';
-import { withGradient } from '../../function.js';
 import { Tensor } from '../../tensor.js';
 import * as ops from '../general.js';
 import { embedding } from '../layers/embedding.js';

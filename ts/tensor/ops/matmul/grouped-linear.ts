@@ -1,7 +1,7 @@
 import { checkOptions, native } from '../../../native/index.js';
+import { withGradient } from '../../autograd/function.js';
+import type { GradientTarget } from '../../autograd/graph.js';
 import { checkChoice } from '../../choices.js';
-import { withGradient } from '../../function.js';
-import type { GradientTarget } from '../../graph.js';
 import type { Device, Tensor } from '../../tensor.js';
 import { ExpertCounts } from '../support/expert-counts.js';
 import { GatheredRows } from '../support/gathered-rows.js';

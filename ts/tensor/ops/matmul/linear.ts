@@ -1,5 +1,5 @@
 import { checkOptions, native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
+import { withGradient } from '../../autograd/function.js';
 import { Tensor } from '../../tensor.js';
 import { asMatrix, type LinearMatmuls, multiply, sumRows } from '../support/gemm.js';
 

@@ -1,7 +1,7 @@
 // Linear layers that share an input, with their adapters, as one node and one call into the addon each way.
 import { type Handle, type LinearLayer, type MatmulOut, native, ShardlineError } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
-import type { SavedTensors } from '../../graph.js';
+import { withGradient } from '../../autograd/function.js';
+import type { SavedTensors } from '../../autograd/graph.js';
 import { Tensor } from '../../tensor.js';
 import { zeros } from '../general/create.js';
 import type { DropoutOptions } from '../layers/random.js';

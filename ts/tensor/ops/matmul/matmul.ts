@@ -1,6 +1,6 @@
 import { checkOptions } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
-import type { GradientTarget } from '../../graph.js';
+import { withGradient } from '../../autograd/function.js';
+import type { GradientTarget } from '../../autograd/graph.js';
 import type { Tensor } from '../../tensor.js';
 import { asMatrix, type Factor, multiply, sumRows } from '../support/gemm.js';
 

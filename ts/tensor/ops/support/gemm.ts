@@ -1,5 +1,5 @@
 import { type Handle, type MatmulOut, native, ShardlineError } from '../../../native/index.js';
-import type { GradientTarget } from '../../graph.js';
+import type { GradientTarget } from '../../autograd/graph.js';
 import { sizeOf, Tensor } from '../../tensor.js';
 
 /** A tensor, and whether its last two dimensions count as swapped. */

@@ -1,6 +1,6 @@
 import { type Handle, type HeadLoss, native, type WantedGradients } from '../../../native/index.js';
-import { withGradient } from '../../function.js';
-import type { InputGradient } from '../../graph.js';
+import { withGradient } from '../../autograd/function.js';
+import type { InputGradient } from '../../autograd/graph.js';
 import { Tensor } from '../../tensor.js';
 
 const optional = (handle: Handle | undefined) => (handle === undefined ? undefined : new Tensor(handle));
