@@ -2,9 +2,8 @@
 #include "logit_row.cuh"
 
 // With `weights`, it writes the gradient of the weighted losses, which may take the place of the logits.
-template <class Logits>
-DEVICE void row_loss(Logits logits, i64 classes, const i64* labels, double smoothing, float cap, float sharpness,
-                     const float* weights, float* losses, Logits gradient) {
+template <class Logits> DEVICE void row_loss(Logits logits, i64 classes, const i64* labels, double smoothing, float cap,
+                                             float sharpness, const float* weights, float* losses, Logits gradient) {
   const i64 start = blockIdx.x * classes, label = labels[blockIdx.x];
   const float chosen = capped(load<float>(logits, start + label), cap);
   const Softmax softmax = softmax_of(logits, start, classes, cap, sharpness);
