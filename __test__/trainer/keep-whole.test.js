@@ -210,7 +210,7 @@ test('a mode that narrowly misses the margin is left for a run that resumes with
     maxLengthOf: () => 8,
     worstShare: ({ keepWhole }) => shares[keepWhole],
   };
-  const run = { ranks: 2, batchSize: 8, microBatchTokens: 8 };
+  const run = { ranks: 2, contextParallel: 1, batchSize: 8, microBatchTokens: 8 };
   t.deepEqual(await modesThatFit(planner, run), ['weights', 'none', 'both']);
 });
 
