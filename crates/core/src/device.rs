@@ -106,10 +106,12 @@ impl Block {
         *self.bounds.lock().unwrap_or_else(PoisonError::into_inner) = bounds;
     }
 
+    #[inline]
     pub fn device(&self) -> DeviceRef {
         self.device
     }
 
+    #[inline]
     pub fn address(&self) -> usize {
         self.address
     }

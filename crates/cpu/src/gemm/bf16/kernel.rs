@@ -158,6 +158,7 @@ impl Engaged {
 
     /// Sets `sums`, whose rows are `stride` apart, to `left` · `right`, or with `carries_on` adds the terms to them.
     /// Their padding may be written too. Each tile of the result takes a turn of `ahead` for each `EDGE` of depth.
+    #[inline]
     pub fn multiply(
         &self,
         left: Left,
@@ -189,6 +190,7 @@ impl Engaged {
 
     /// # Safety
     /// The tile is in bounds.
+    #[inline]
     unsafe fn tile(&self, tile: Tile, ahead: &mut Ahead) {
         // SAFETY: the caller's promise. A native kernel exists only where its instruction does, and it is engaged.
         unsafe {

@@ -6,27 +6,37 @@ use super::{EDGE, Instruction, Kernel, Left, Right, padded};
 use crate::gemm::even_piece;
 use crate::tiles::pieces;
 
-/// A narrower block would read the left side too often, so the depth is cut instead.
-const MIN_BLOCK_COLUMNS: usize = 192;
 const MAX_BLOCK_COLUMNS: usize = 1024;
-/// The sums that wait for the rest of their depth, and the rows of those.
+/// The sums that wait for the rest of their depth, their rows, and the fewest columns that a block leaves room for.
 const WAITING_SUMS: usize = 128 << 10;
 const WAITING_ROWS: usize = 512;
+const WAITING_COLUMNS: usize = 192;
 /// The rows of a task. A left side that is packed takes more, to read longer runs of it if it is transposed.
 const TASK_ROWS: usize = 64;
 const PACKED_TASK_ROWS: usize = 128;
 /// Fewer multiply-adds than this take less time than handing them to another thread.
 const MIN_THREAD_WORK: usize = 1 << 22;
 
-/// The elements of a packed block, which stays in the second-level cache. Processors with AMX have 2 MiB of that.
-fn block_elements(kernel: Kernel) -> usize {
-    if kernel.instruction() == Instruction::Amx { 576 << 10 } else { 160 << 10 }
+/// The sizes that suit the processors of an instruction.
+struct Blocking {
+    /// Of a packed block, which stays in the second-level cache.
+    elements: usize,
+    /// A narrower block would read the left side too often, so the depth is cut instead.
+    min_columns: usize,
+    /// The depth of a strip of rows that stays in the first-level cache while the panels stream past it.
+    max_run: usize,
 }
 
-/// The depth of a strip of rows that stays in the first-level cache while the panels stream past it. AMX reads a panel
-/// once for a strip. The others read it for every few rows, so it must fit beside the strip.
-fn max_run(kernel: Kernel) -> usize {
-    if kernel.instruction() == Instruction::Amx { 640 } else { 256 }
+impl Blocking {
+    fn of(kernel: Kernel) -> Self {
+        match kernel.instruction() {
+            Instruction::Amx => Self { elements: 576 << 10, min_columns: 192, max_run: 640 },
+            // Zen's second-level cache keeps up with the tile, so shorter runs would only move the sums more often.
+            Instruction::Avx512 => Self { elements: 224 << 10, min_columns: 96, max_run: 4096 },
+            // A panel is read for every few rows, so it must fit beside the strip.
+            Instruction::Bfmmla => Self { elements: 160 << 10, min_columns: 192, max_run: 256 },
+        }
+    }
 }
 
 /// A part of the output, and of the depth.
@@ -65,20 +75,20 @@ impl Plan {
         let grids = (1..=threads).map(|down| [piece(rows, down), piece(columns, threads / down)]);
         let [height, width] = grids.min_by_key(cost).expect("there is one thread at least");
 
-        let (elements, whole_depth) = (block_elements(kernel), padded(depth.max(1)));
+        let (Blocking { elements, min_columns, .. }, whole_depth) = (Blocking::of(kernel), padded(depth.max(1)));
         let fitting = |elements: usize, size: usize| elements / size / EDGE * EDGE;
         let block = if rows <= EDGE {
             // One strip only streams the right side, and a weight is read fastest in long runs of its depth.
             let depth = even_piece(depth, elements / EDGE, EDGE);
             [EDGE, depth, even_piece(width, fitting(elements, depth).min(MAX_BLOCK_COLUMNS), EDGE)]
-        } else if fitting(elements, whole_depth) >= MIN_BLOCK_COLUMNS {
+        } else if fitting(elements, whole_depth) >= min_columns {
             let columns = even_piece(width, fitting(elements, whole_depth).min(MAX_BLOCK_COLUMNS), EDGE);
             [even_piece(height, if packs_left { PACKED_TASK_ROWS } else { TASK_ROWS }, EDGE), whole_depth, columns]
         } else {
             let rows = even_piece(height, WAITING_ROWS, EDGE);
             let columns = even_piece(width, fitting(WAITING_SUMS, rows).min(MAX_BLOCK_COLUMNS), EDGE);
             // The waiting sums and the left side need room too. What spills costs less than packing more often would.
-            [rows, even_piece(depth, fitting(elements / 2, columns.max(MIN_BLOCK_COLUMNS)), EDGE), columns]
+            [rows, even_piece(depth, fitting(elements / 2, columns.max(WAITING_COLUMNS)), EDGE), columns]
         };
         Self { shape, packs_left, threads, block }
     }
@@ -110,7 +120,8 @@ impl Plan {
 
     /// The runs of a block's depth.
     pub fn runs(kernel: Kernel, depth: usize) -> impl Iterator<Item = Range<usize>> {
-        pieces(0..depth.max(1), even_piece(depth, max_run(kernel), EDGE)).map(move |run| run.start..run.end.min(depth))
+        let length = even_piece(depth, Blocking::of(kernel).max_run, EDGE);
+        pieces(0..depth.max(1), length).map(move |run| run.start..run.end.min(depth))
     }
 
     /// Whether all of a block's sums wait for a later block, rather than one strip's for its next run.

@@ -22,6 +22,8 @@ const MAX_PACKED: usize = 80 << 10;
 const MAX_ROWS: usize = 128;
 /// The columns of a task, whose sums are turned and written together.
 const BLOCK_COLUMNS: usize = 2 * ROW_BLOCK;
+// Turning writes whole vectors, which must not reach into the next row.
+const _: () = assert!(BLOCK_COLUMNS.is_multiple_of(MAX_LANES));
 
 pub struct Swapped<'a>(Matmul<'a>);
 

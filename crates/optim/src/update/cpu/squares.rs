@@ -1,11 +1,14 @@
 //! Squared norms, as [`SquareSum`] defines them. The compiler turns the loops into vectors.
 
 use bytemuck::Pod;
+use shardline_cpu::simd::{MAX_LANES, prefetch};
 
 use crate::update::SquareSum;
 
 /// Elements that are read twice while they are in the first-level cache.
 const TILE: usize = 512;
+/// How far ahead they are fetched, so that memory is not idle during the second reading.
+const AHEAD: usize = 2 * TILE;
 
 pub trait Element: Pod + Into<f64> {
     /// The one with the greatest magnitude, or a NaN if there is any.
@@ -48,6 +51,7 @@ pub fn squared_sum<T: Element>(values: &[T]) -> SquareSum {
     // A loop, since an iterator's closure would not be compiled for the caller's instruction set.
     let mut sum = SquareSum::default();
     for tile in values.chunks(TILE) {
+        (0..TILE).step_by(MAX_LANES).for_each(|at| prefetch(tile.as_ptr().wrapping_add(AHEAD + at)));
         sum = sum.plus(of_tile(tile));
     }
     sum

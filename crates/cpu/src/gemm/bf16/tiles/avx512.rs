@@ -6,8 +6,10 @@ use crate::gemm::ahead::Ahead;
 
 const LANES: usize = 16;
 const ROWS: usize = 8;
+/// The pairs in a round of the loop. A core that runs two threads has few instructions to spare for addresses.
+const UNROLLED: usize = 8;
 /// So that the four passes of a whole tile take the turns that it is due.
-const DEPTH_PER_TURN: usize = EDGE * EDGE / ROWS;
+const ROUNDS_PER_TURN: usize = EDGE * EDGE / ROWS / (2 * UNROLLED);
 
 /// Sixteen sums, or sixteen pairs. Loads and stores are safe where their bytes are in bounds.
 pub trait Register: Copy {
@@ -48,16 +50,20 @@ unsafe fn multiply_rows<R: Register, const HEIGHT: usize>(tile: Tile, first: usi
                 sums[row] = [R::load(place(row, 0)), R::load(place(row, 1))];
             }
         }
-        for start in (0..tile.depth).step_by(DEPTH_PER_TURN) {
-            ahead.take_turn();
-            for pair in start / 2..tile.depth.min(start + DEPTH_PER_TURN) / 2 {
-                let right = tile.right.add(pair * PAIR_ROW);
-                let right = [R::load(right.cast()), R::load(right.add(2 * LANES).cast())];
-                for row in 0..HEIGHT {
-                    let left = R::splat(tile.left.add((first + row) * tile.left_stride + 2 * pair).cast());
-                    sums[row] = [sums[row][0].dot(left, right[0]), sums[row][1].dot(left, right[1])];
-                }
+        let (mut left, mut right) = (tile.left.add(first * tile.left_stride), tile.right);
+        for round in 0..tile.depth / (2 * UNROLLED) {
+            if round.is_multiple_of(ROUNDS_PER_TURN) {
+                ahead.take_turn();
             }
+            for pair in 0..UNROLLED {
+                let factors = [R::load(right.cast()), R::load(right.add(2 * LANES).cast())];
+                for row in 0..HEIGHT {
+                    let value = R::splat(left.add(row * tile.left_stride + 2 * pair).cast());
+                    sums[row] = [sums[row][0].dot(value, factors[0]), sums[row][1].dot(value, factors[1])];
+                }
+                right = right.add(PAIR_ROW);
+            }
+            left = left.add(2 * UNROLLED);
         }
         for row in 0..HEIGHT {
             sums[row][0].store(place(row, 0));
