@@ -186,6 +186,19 @@ test('warnings, and the errors of the other jobs, name options too', async (t) =
   await t.throwsAsync(evaluate({ model: options.model }), { message: '`data` is required' });
 });
 
+test('a last learning rate that the schedule ignores is warned of', async (t) => {
+  const { at, options } = await tinyRun(t, { steps: 1 });
+  const warningsOf = async (schedule, minLrRatio) => {
+    const [warnings, out] = [[], at(`${schedule}-${minLrRatio}`)];
+    const onWarning = (message) => warnings.push(message);
+    await new Trainer({ ...options, schedule, minLrRatio, out }, { onWarning }).run({ inProcess: true });
+    return warnings.join();
+  };
+  t.regex(await warningsOf('constant', 0.1), /`minLrRatio` has no effect with `schedule` constant/);
+  t.notRegex(await warningsOf('constant', 0), /minLrRatio/);
+  t.notRegex(await warningsOf('cosine', 0.1), /minLrRatio/);
+});
+
 test('an abort while the data is tokenized ends a run before it has begun', async (t) => {
   const { options } = await tinyRun(t);
   for (const inProcess of [true, false]) {

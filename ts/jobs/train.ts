@@ -11,6 +11,7 @@ import { batchSizeOf, type TrainSettings } from '../options/options.js';
 import { counted } from '../reporters/figures.js';
 import { templateSourceOf, withTaughtTemplate } from '../run/chat-settings.js';
 import { Checkpointer, type Controls } from '../run/checkpoints/checkpointer.js';
+import { scheduleWarning } from '../run/optimization.js';
 import { resultIn, type TrainResult } from '../run/outcome.js';
 import type { RankTask } from '../run/rank-task.js';
 import { resumeFrom } from '../run/resume/resume.js';
@@ -65,6 +66,8 @@ function announce(
   const all = runner.model.parameters().reduce((total, { size }) => total + size, 0);
   for (const hint of [idleRanksHint(settings, data, runner.mesh.batches.size), !isResumed && bf16Hint(settings, all)])
     if (hint) report({ type: 'note', message: `hint: ${hint}` });
+  const warning = scheduleWarning(settings);
+  if (warning) report({ type: 'warning', message: warning });
 }
 
 /** Collective. Before the first step there is nothing to save. */

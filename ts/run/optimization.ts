@@ -1,5 +1,6 @@
 import type { Group } from '../distributed/job/group.js';
 import type { Decoder } from '../models/decoder.js';
+import { option } from '../native/index.js';
 import { TrainedRows } from '../nn/adapters/trained-rows.js';
 import { Embedding } from '../nn/layers/embedding.js';
 import { MixtureOfExperts } from '../nn/layers/experts.js';
@@ -116,6 +117,12 @@ export function makeOptimizer(decoder: Decoder, settings: TrainSettings, group: 
     }),
   );
   return new Optimizer(groups, { group, clipNorm: settings.clipNorm || undefined });
+}
+
+/** Unlike other idle options it is not refused, since existing runs and configs may have it. */
+export function scheduleWarning({ schedule, minLrRatio }: TrainSettings): string | undefined {
+  if (schedule !== 'constant' || minLrRatio === 0) return undefined;
+  return `${option('minLrRatio')} has no effect with ${option('schedule')} constant, which never lowers the rate`;
 }
 
 export function makeSchedule(settings: TrainSettings, steps: number): Schedule {
