@@ -76,7 +76,7 @@ test.serial('every rank imports the modules that are named, and one that is miss
   t.is(readdirSync(at('.')).filter((name) => name.endsWith('.ran')).length, 3);
   await t.throwsAsync(evaluate({ ...options, import: [at('gone.mjs')] }), {
     code: 'input',
-    message: /^`import` .*gone\.mjs cannot be loaded/,
+    message: /^`import` .*gone\.mjs cannot be loaded: there is no such file$/,
   });
 });
 

@@ -5,16 +5,18 @@ import { fileURLToPath, pathToFileURL } from 'node:url';
 import { messageOf, option, ShardlineError } from '../native/index.js';
 import { isFile } from './files.js';
 
+function whyNotLoaded(path: string, cause: unknown): string {
+  // Node's own message would name this module as the importer.
+  if (!isFile(path)) return 'there is no such file';
+  if ((cause as NodeJS.ErrnoException)?.code !== 'ERR_UNKNOWN_FILE_EXTENSION') return messageOf(cause);
+  return `${messageOf(cause)}. Compile it, and give the JavaScript file. Node 22.18 and later load TypeScript as it is`;
+}
+
 /** `optionName` is the option that names it. */
 export function importUserModule(path: string, optionName: string): Promise<Record<string, unknown>> {
   return import(pathToFileURL(resolve(path)).href).catch((cause: unknown) => {
-    const isTypeScript = (cause as NodeJS.ErrnoException)?.code === 'ERR_UNKNOWN_FILE_EXTENSION';
-    const fix = isTypeScript
-      ? '. Compile it, and give the JavaScript file. Node 22.18 and later load TypeScript as it is'
-      : '';
-    throw new ShardlineError('input', `${option(optionName)} ${path} cannot be loaded: ${messageOf(cause)}${fix}`, {
-      cause,
-    });
+    const message = `${option(optionName)} ${path} cannot be loaded: ${whyNotLoaded(path, cause)}`;
+    throw new ShardlineError('input', message, { cause });
   });
 }
 
