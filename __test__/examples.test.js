@@ -1,6 +1,6 @@
 import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
-import { readFileSync, writeFileSync } from 'node:fs';
+import { cpSync, existsSync, mkdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { createInterface } from 'node:readline';
 import { setTimeout } from 'node:timers/promises';
@@ -41,6 +41,17 @@ function lossesOnRanks(t, tolerance, lossesOn) {
   if (alone) assertClose(t, losses, alone, 'losses', tolerance);
   return losses;
 }
+
+test('a copy of the examples compiles in a project that has no tsconfig.json of its own', (t) => {
+  const folder = scratchFolder(t);
+  cpSync(inProject('examples'), join(folder, 'examples'), { recursive: true });
+  writeFileSync(join(folder, 'package.json'), '{ "type": "module" }');
+  mkdirSync(join(folder, 'node_modules'));
+  const links = { shardline: '.', zod: 'node_modules/zod', '@types': 'node_modules/@types' };
+  for (const [name, path] of Object.entries(links)) symlinkSync(inProject(path), join(folder, 'node_modules', name));
+  execFileSync(inProject('node_modules/.bin/tsc'), ['-p', 'examples'], { cwd: folder, encoding: 'utf8' });
+  t.true(existsSync(join(folder, 'build/examples/family.js')));
+});
 
 test.serial('the example trainer on several ranks has the losses and the result of `train` on one', async (t) => {
   const folder = scratchFolder(t);
