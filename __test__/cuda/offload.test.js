@@ -7,7 +7,7 @@ import { tiling } from '../distributed/long-examples.js';
 import { adviceIn, optionsOf } from '../jobs/plan-cases.js';
 import { CASES, fixturePath } from '../models/support.js';
 import { grpoRun } from '../objectives/grpo-support.js';
-import { pairRun, SAVE_ALWAYS, stoppedAt } from '../objectives/support.js';
+import { pairRun, SAVE_ALWAYS, stoppedOnRanks } from '../objectives/support.js';
 import { range } from '../support/arrays.js';
 import { runRanks } from '../support/ranks.js';
 import { inSweeps } from '../support/sweeps.js';
@@ -37,7 +37,7 @@ const assertClose = (t, a, b, title = '') => t.true(distance(a, b) < 5e-5, `${ti
 
 export async function trainEach(_, runs) {
   for (const { stop, ...options } of runs)
-    await train({ ...options, ...(stop && stoppedAt(INSIDE_A_STEP, stop, options.out)) });
+    await train({ ...options, ...(stop && stoppedOnRanks(INSIDE_A_STEP, stop, options.out)) });
   return 'done';
 }
 

@@ -3,6 +3,7 @@ import { dividePieces } from '../../dist/distributed/context/division.js';
 import * as sl from '../../dist/index.js';
 import { train } from '../../dist/jobs/jobs.js';
 import { plan } from '../../dist/jobs/plan/index.js';
+import { defaultDevice } from '../../dist/tensor/device.js';
 import { measureRuns } from '../jobs/plan-measure.js';
 import { CASES, fixturePath, variantOf } from '../models/support.js';
 import { grpoRun } from '../objectives/grpo-support.js';
@@ -140,7 +141,7 @@ inSweeps(test)(
       const numbers = (line) => line.filter((value) => typeof value === 'number');
       for (const [line, expected] of linesOf(out).entries())
         assertClose(t, numbers(linesOf(divided)[line]), numbers(expected), `${objective}, line ${line}`, 1e-5);
-      if (objective === 'grpo' && options.device !== 'cuda')
+      if (objective === 'grpo' && defaultDevice() === 'cpu')
         t.true(metricsOf(divided).every(({ logprobGap }) => logprobGap === 0));
     }
     const resumed = stoppedAt('step-000001-microbatch-1', runs[0].out, `${runs[0].out}-resumed`);

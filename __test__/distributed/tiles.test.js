@@ -3,7 +3,7 @@ import * as sl from '../../dist/index.js';
 import { train } from '../../dist/jobs/jobs.js';
 import { CASES, fixturePath, variantOf } from '../models/support.js';
 import { grpoRun } from '../objectives/grpo-support.js';
-import { pairRun, SAVE_ALWAYS, stoppedAt } from '../objectives/support.js';
+import { pairRun, SAVE_ALWAYS, stoppedOnRanks } from '../objectives/support.js';
 import { runRanks } from '../support/ranks.js';
 import { inSweeps, SWEEPS } from '../support/sweeps.js';
 import { distance, outcomeOf, tinyRun, writeModel } from '../trainer/support.js';
@@ -68,7 +68,7 @@ export async function trainInTiles(_, runs) {
   try {
     for (const { stop, ...options } of runs)
       await train(
-        { ...options, ...(stop && stoppedAt('step-000001-microbatch-1', stop, options.out)) },
+        { ...options, ...(stop && stoppedOnRanks('step-000001-microbatch-1', stop, options.out)) },
         { onEvent() {} },
       );
   } finally {

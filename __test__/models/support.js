@@ -72,7 +72,11 @@ export function storedTensors(folder, prefix = 'model') {
   return Object.fromEntries(entries);
 }
 
-export const floatsOf = ({ bytes }) => Array.from(new Float32Array(Uint8Array.from(bytes).buffer));
+export function floatsOf({ dtype, bytes }) {
+  const { buffer } = Uint8Array.from(bytes);
+  const wide = dtype === 'BF16' ? Uint32Array.from(new Uint16Array(buffer), (bits) => bits << 16).buffer : buffer;
+  return Array.from(new Float32Array(wide));
+}
 
 /** A folder like a case's, whose tensors are what `change` makes of them. */
 export function withTensors(t, name, change, fields) {

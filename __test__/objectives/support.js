@@ -2,6 +2,7 @@
 import { cpSync, existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { fileURLToPath } from 'node:url';
+import { world } from '../../dist/index.js';
 import { BYTE_TOKENIZER, writeByteTokenizer } from '../../dist/text/byte-tokenizer.js';
 import { logitsOf } from '../models/support.js';
 import { scratchFolder } from '../support/scratch.js';
@@ -34,6 +35,13 @@ export async function pairRun(t, extra) {
 export function stoppedAt(checkpoint, from, to) {
   for (const part of [join('checkpoints', checkpoint), 'metrics.jsonl', 'eval.jsonl', 'samples.jsonl'])
     if (existsSync(join(from, part))) cpSync(join(from, part), join(to, part), { recursive: true });
+  return { out: to, resume: true };
+}
+
+/** Collective. Like `stoppedAt`, for ranks that would otherwise all copy at once. */
+export function stoppedOnRanks(checkpoint, from, to) {
+  if (world().rank === 0) stoppedAt(checkpoint, from, to);
+  world().barrier();
   return { out: to, resume: true };
 }
 
