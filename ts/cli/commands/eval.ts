@@ -4,7 +4,7 @@ import { withCallbacks } from '../../jobs/callbacks.js';
 import { evaluate } from '../../jobs/jobs.js';
 import { EVAL_SCHEMA } from '../../options/commands.js';
 import type { EvalOptions } from '../../options/published.js';
-import { describeFigures } from '../../reporters/figures.js';
+import { counted, describeFigures } from '../../reporters/figures.js';
 import { addFlags, givenModelOptions } from '../flags.js';
 import { Progress, sourceLine } from '../progress.js';
 
@@ -36,7 +36,7 @@ export const evalCommand: Command = addFlags(new Command('eval'), EVAL_SCHEMA)
     const report = isFirst ? progress.report : () => {};
     const { json, ...options } = await givenModelOptions<EvalOptions & { json?: boolean }>(command, report);
     const result = await withCallbacks({ onEvent: progress.report }, undefined, (hooks) => evaluate(options, hooks));
-    const sentence = `${describeFigures(result).join(', ')}, over ${result.tokens} targets in ${result.examples} examples`;
+    const sentence = `${describeFigures(result).join(', ')}, over ${counted(result.tokens, 'target')} in ${counted(result.examples, 'example')}`;
     if (isFirst)
       console.log(json ? JSON.stringify(result) : [sentence, ...(result.sources ?? []).map(sourceLine)].join('\n'));
   });
