@@ -1,9 +1,10 @@
 import { tensor } from '../../../dist/tensor/index.js';
 import { mul, stack } from '../../../dist/tensor/ops/general.js';
 import { splitColumns } from '../../../dist/tensor/ops/layers/columns.js';
-import { nf4GroupedLinear, nf4Quantize } from '../../../dist/tensor/ops/layers/nf4.js';
+import { addNf4GroupedLinear, nf4Quantize } from '../../../dist/tensor/ops/layers/nf4.js';
+import { addGroupedLinear, rowGroups } from '../../../dist/tensor/ops/matmul/grouped-linear.js';
 import { canJoin, joinedLinear, linears } from '../../../dist/tensor/ops/matmul/linears.js';
-import { addLowRank } from '../../../dist/tensor/ops/matmul/low-rank.js';
+import { lowRankProduct } from '../../../dist/tensor/ops/matmul/low-rank.js';
 import { ExpertCounts } from '../../../dist/tensor/ops/support/expert-counts.js';
 import { build, range, total } from '../../support/arrays.js';
 import { KEY, keepFactors } from '../../support/op-dropout.js';
@@ -27,7 +28,6 @@ function lowRankCase([rows, inputs, outputs], { counts, probability } = {}) {
   const groups = counts ? [counts.length] : [];
   const [a, b] = [input([...groups, RANK, inputs]), input([...groups, outputs, RANK])];
   return {
-    base: input([rows, outputs]),
     x: input([rows, inputs]),
     a,
     b,
@@ -37,16 +37,13 @@ function lowRankCase([rows, inputs, outputs], { counts, probability } = {}) {
   };
 }
 
-function lowRankReference({ base, x, a, b, keys, counts, probability }) {
-  const [inputs, outputs] = [x.shape[1], base.shape[1]];
-  return build(base.shape, ([row, output]) => {
+function lowRankReference({ x, a, b, keys, counts, probability }) {
+  const [[rows, inputs], outputs] = [x.shape, b.shape.at(-2)];
+  return build([rows, outputs], ([row, output]) => {
     const [group, keep] = [groupOf(row, counts), probability ? keepFactors(probability, keys.data[row], 0) : () => 1];
     const narrow = (r) =>
       sumOver(inputs, (i) => x.data[row * inputs + i] * keep(i) * a.data[(group * RANK + r) * inputs + i]);
-    return (
-      base.data[row * outputs + output] +
-      SCALE * sumOver(RANK, (r) => narrow(r) * b.data[(group * outputs + output) * RANK + r])
-    );
+    return SCALE * sumOver(RANK, (r) => narrow(r) * b.data[(group * outputs + output) * RANK + r]);
   });
 }
 
@@ -54,11 +51,16 @@ function lowRankReference({ base, x, a, b, keys, counts, probability }) {
 const weightAt = (group, index) => ((((index * index + group + 2) % 7) % 3) - 1) / 2;
 const packedWeight = (group, size) => nf4Quantize(tensor(range(size).map((index) => weightAt(group, index))));
 
-function nf4Reference({ x, outputs, counts }) {
+function groupedReference({ sum, x, weight, outputs, counts }) {
   const [rows, inputs] = x.shape;
-  const term = (row, output) => (i) => x.data[row * inputs + i] * weightAt(groupOf(row, counts), output * inputs + i);
-  return build([rows, outputs], ([row, output]) => sumOver(inputs, term(row, output)));
+  const stored = (group, at) => (weight ? weight.data[group * outputs * inputs + at] : weightAt(group, at));
+  const term = (row, output) => (i) => x.data[row * inputs + i] * stored(groupOf(row, counts), output * inputs + i);
+  const before = (row, output) => sum?.data[row * outputs + output] ?? 0;
+  return build([rows, outputs], ([row, output]) => before(row, output) + sumOver(inputs, term(row, output)));
 }
+
+const groupedCase = (counts) => ({ x: input([total(counts), 13]), outputs: 5, counts });
+const withSum = (counts) => ({ ...groupedCase(counts), sum: input([total(counts), 5]) });
 
 /** Layer `i` has the inputs `weight0`, `bias0` and so on. A rank of 0 is no adapter. */
 function layersCase(
@@ -107,16 +109,15 @@ function layersReference({ x, widths, layout, probability, keys, ...named }) {
 
 opTable([
   {
-    name: 'addLowRank',
+    name: 'lowRankProduct',
     cases: [
       ...SIZES.map((sizes) => lowRankCase(sizes)),
       ...[{ probability: 0.3 }, { counts: COUNTS }, { counts: COUNTS, probability: 0.3 }].map((options) =>
         lowRankCase([8, 17, 5], options),
       ),
     ],
-    // The op writes over its base, so that is a copy.
-    op: ({ base, x, a, b, keys, counts, probability }) =>
-      addLowRank(mul(base, 1), x, a, b, {
+    op: ({ x, a, b, keys, counts, probability }) =>
+      lowRankProduct(x, a, b, {
         scale: SCALE,
         counts,
         mask: probability && { probability, key: KEY, rowKeys: keys },
@@ -139,15 +140,23 @@ opTable([
     reference: layersReference,
   },
   {
-    name: 'nf4GroupedLinear',
-    cases: [[0, 0], [1], COUNTS].map((counts) => ({ x: input([total(counts), 13]), outputs: 5, counts })),
-    op: ({ x, outputs, counts }) =>
-      nf4GroupedLinear(
+    name: 'addGroupedLinear',
+    cases: [COUNTS, [2, 2]].map((counts) => ({ ...withSum(counts), weight: input([counts.length, 5, 13]) })),
+    // These ops write over their sum, so that is a copy.
+    op: ({ sum, x, weight, counts }) => addGroupedLinear(mul(sum, 1), x, weight, rowGroups(counts, x.device), true),
+    reference: groupedReference,
+  },
+  {
+    name: 'addNf4GroupedLinear',
+    cases: [...[[0, 0], [1], COUNTS].map(groupedCase), withSum(COUNTS)],
+    op: ({ sum, x, outputs, counts }) =>
+      addNf4GroupedLinear(
+        sum && mul(sum, 1),
         x,
         stack(counts.map((_, group) => packedWeight(group, outputs * 13))),
         [outputs, 13],
         new ExpertCounts(counts),
       ),
-    reference: nf4Reference,
+    reference: groupedReference,
   },
 ]);

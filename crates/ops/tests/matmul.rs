@@ -23,7 +23,7 @@ fn bf16_devices(portable: &[Instruction], threads: usize) -> impl Iterator<Item 
     kernels.map(move |kernel| Cpu::start_with(Isa::choose(None).unwrap(), Some(kernel), threads).unwrap())
 }
 
-/// Each way to multiply, with a type that takes it. Portable kernels are slow, and BFMMLA has the blocks of AVX512.
+/// Each way to multiply, with a type that takes it. Portable kernels are slow, and two of them reach every way to cut.
 fn arithmetics(threads: usize) -> impl Iterator<Item = (&'static Cpu, DType)> {
     let in_bf16 = bf16_devices(&[Instruction::Amx, Instruction::Avx512], threads).map(|cpu| (cpu, DType::BF16));
     devices(threads).map(|cpu| (cpu, DType::F32)).chain(in_bf16)
@@ -117,9 +117,9 @@ fn bf16_matmuls_match_a_sum_in_f64_around_every_tile_and_block() {
         [2, 800, 230],
         [4200, 9, 3],
         [200, 170, 290],
-        [37, 2112, 33],
+        [37, 2464, 33],
         [2, 5200, 40],
-        [520, 2100, 2],
+        [520, 2400, 2],
     ];
     for cpu in bf16_devices(&[Instruction::Avx512], 3) {
         soil(cpu);
@@ -151,13 +151,15 @@ fn a_native_bf16_kernel_rounds_as_its_portable_form() {
 #[test]
 fn a_row_has_the_same_bits_whatever_the_threads_and_the_other_rows() {
     for (cpu, dtype) in arithmetics(1) {
-        for ([depth, columns], transposed) in [([1100, 130], false), ([2112, 70], true)] {
+        for ([depth, columns], transposed) in [([1100, 130], false), ([2464, 70], true)] {
             let (x, bias) = (random(cpu, 1, &[150, depth], dtype), random(cpu, 2, &[columns], dtype));
             let weight = &random(cpu, 3, &if transposed { [columns, depth] } else { [depth, columns] }, dtype);
             let rows = |first: usize, count: usize| {
                 let x = &x.view(first * depth, &[count, depth]).unwrap();
                 let sums = matmul(x, false, weight, transposed, FRESH).unwrap().unwrap();
-                [sums, linear(x, weight, transposed, Some(&bias)).unwrap()].map(|result| values(&result))
+                let [biased, twice] = [(); 2].map(|()| linear(x, weight, transposed, Some(&bias)).unwrap());
+                matmul(x, false, weight, transposed, MatmulOut::add_to(&twice)).unwrap();
+                [sums, biased, twice].map(|result| values(&result))
             };
             let whole = rows(0, 150);
             for (threads, first, count) in [(5, 1, 149), (2, 7, 1), (3, 11, 3), (1, 20, 5), (2, 9, 8), (1, 2, 29)] {

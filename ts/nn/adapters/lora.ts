@@ -3,7 +3,7 @@ import { noGrad, scope, type Tensor } from '../../tensor/index.js';
 import { add, cast, concat, mul, transpose } from '../../tensor/ops/general.js';
 import { embedding } from '../../tensor/ops/layers.js';
 import type { AdapterOperands } from '../../tensor/ops/matmul/linears.js';
-import { addLowRank } from '../../tensor/ops/matmul/low-rank.js';
+import { lowRankProduct } from '../../tensor/ops/matmul/low-rank.js';
 import { linear, matmul } from '../../tensor/ops/matmul.js';
 import type { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { constant, defaultLinear } from '../initializers.js';
@@ -27,7 +27,7 @@ export interface LoraOptions {
 export const LORA_OPTION_NAMES = ['rank', 'alpha', 'rslora', 'dropout'] as const;
 
 /** A low-rank adapter: it adds `scale × B(A(dropout(x)))` to a layer's output. Its weights are f32 in any model. */
-export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, counts?: ExpertCounts]> {
+export class Lora extends Module<[x: Tensor, keys?: RowKeys, counts?: ExpertCounts]> {
   /** [rank, inputs], or one such matrix per expert. */
   readonly a: Parameter;
   /** [outputs, rank], or one such matrix per expert. It starts at zero. */
@@ -63,10 +63,10 @@ export class Lora extends Module<[base: Tensor, x: Tensor, keys?: RowKeys, count
     return this.alpha / (this.rslora ? Math.sqrt(this.rank) : this.rank);
   }
 
-  /** Adds the adapter's product with `x` to `base`, the layer's own output. */
-  protected forward(base: Tensor, x: Tensor, keys?: RowKeys, counts?: ExpertCounts): Tensor {
+  /** The term that it adds for `x`. */
+  protected forward(x: Tensor, keys?: RowKeys, counts?: ExpertCounts): Tensor {
     const { a, b, scale } = this;
-    return addLowRank(base, x, a.value, b.value, {
+    return lowRankProduct(x, a.value, b.value, {
       scale,
       counts,
       independent: a.placement.reproducible,

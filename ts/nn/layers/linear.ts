@@ -2,9 +2,10 @@ import { checkOptions, native, ShardlineError } from '../../native/index.js';
 import { checkChoice } from '../../tensor/choices.js';
 import { Tensor } from '../../tensor/index.js';
 import { addGroupBias } from '../../tensor/ops/experts/bias.js';
-import { nf4GroupedLinear } from '../../tensor/ops/layers/nf4.js';
+import { addNf4GroupedLinear } from '../../tensor/ops/layers/nf4.js';
+import { addGroupedLinear, rowGroups } from '../../tensor/ops/matmul/grouped-linear.js';
 import { canJoin, joinedLinear, type LinearOperands, linears } from '../../tensor/ops/matmul/linears.js';
-import { groupedLinear, linear } from '../../tensor/ops/matmul.js';
+import { linear } from '../../tensor/ops/matmul.js';
 import type { ExpertCounts } from '../../tensor/ops/support/expert-counts.js';
 import { Lora, type LoraOptions } from '../adapters/lora.js';
 import { Nf4Weight } from '../adapters/quantized.js';
@@ -147,11 +148,13 @@ export class GroupedLinear extends Projection<[x: Tensor, counts: ExpertCounts, 
   /** `counts` says how many of the rows each expert has. */
   protected forward(x: Tensor, counts: ExpertCounts, keys?: RowKeys): Tensor {
     const { weight, bias, weightLayout } = this;
+    // The small term comes first. Added to a result that is rounded to a half type already, it would be lost.
+    const adapted = this.lora?.call(x, keys, counts);
+    const groups = () => rowGroups(counts, x.device, { independent: weight.placement.reproducible });
     const product =
       weight instanceof Nf4Weight
-        ? nf4GroupedLinear(x, weight.value, weight.matrix, counts)
-        : groupedLinear(x, weight.value, counts, { independent: weight.placement.reproducible, weightLayout });
-    const base = bias ? addGroupBias(product, bias.value, counts) : product;
-    return this.lora?.call(base, x, keys, counts) ?? base;
+        ? addNf4GroupedLinear(adapted, x, weight.value, weight.matrix, counts)
+        : addGroupedLinear(adapted, x, weight.value, groups(), weightLayout === 'out-in');
+    return bias ? addGroupBias(product, bias.value, counts) : product;
   }
 }

@@ -44,8 +44,14 @@ function runsOf(counts: ExpertCounts, x: Tensor, groups: number, matrix: MatrixS
   return firsts.map((first) => ({ first, length: Math.min(most, groups - first) }));
 }
 
-/** @internal Like `groupedLinear`, with `packed [groups, blocks, 9]`. */
-export function nf4GroupedLinear(x: Tensor, packed: Tensor, matrix: MatrixShape, counts: ExpertCounts): Tensor {
+/** @internal Like `addGroupedLinear`, with `packed [groups, blocks, 9]`. */
+export function addNf4GroupedLinear(
+  sum: Tensor | undefined,
+  x: Tensor,
+  packed: Tensor,
+  matrix: MatrixShape,
+  counts: ExpertCounts,
+): Tensor {
   const [runs, blocks] = [runsOf(counts, x, packed.dim(0), matrix), packed.dim(1)];
   const starts = x.device === 'cpu' ? offsetsOf(counts.read()) : [];
   const addMatmuls = (kind: 'forward' | 'inputGradient', rows: Tensor, sums: Tensor, saved: Packed): Tensor => {
@@ -68,13 +74,14 @@ export function nf4GroupedLinear(x: Tensor, packed: Tensor, matrix: MatrixShape,
   };
   return withGradient({
     name: 'nf4GroupedLinear',
-    inputs: [x],
+    inputs: [x, sum],
     forward() {
       const saved = { packed, offsets: x.device === 'cpu' ? undefined : counts.offsetsOn(x.device) };
-      return { output: addMatmuls('forward', x, zeros([x.dim(0), matrix[0]], x), saved), saved };
+      return { output: addMatmuls('forward', x, sum ?? zeros([x.dim(0), matrix[0]], x), saved), saved };
     },
     backward: ({ grad, saved }) => [
       ({ existing }: GradientTarget) => addMatmuls('inputGradient', grad, existing ?? zeros(x.shape, grad), saved),
+      sum && grad,
     ],
   });
 }

@@ -70,12 +70,22 @@ export function groupedLinear(
   checkOptions('groupedLinear', options, OPTIONS);
   const { weightLayout = 'out-in' } = options ?? {};
   checkChoice('groupedLinear', 'weightLayout', weightLayout, ['out-in', 'in-out']);
-  const [groups, outIn] = [rowGroups(counts, x.device, options), weightLayout === 'out-in'];
+  return addGroupedLinear(undefined, x, weight, rowGroups(counts, x.device, options), weightLayout === 'out-in');
+}
+
+/** @internal Like `groupedLinear`, but the product is added to any `sum`, in place, so nothing else may use that. */
+export function addGroupedLinear(
+  sum: Tensor | undefined,
+  x: Tensor,
+  weight: Tensor,
+  groups: RowGroups,
+  outIn: boolean,
+): Tensor {
   return withGradient({
     name: 'groupedLinear',
-    inputs: [x, weight],
+    inputs: [x, weight, sum],
     forward: ([needsX, needsWeight]) => ({
-      output: groupedMatmuls(groups, outIn).forward(x, weight),
+      output: groupedMatmuls(groups, outIn).forward(x, weight, sum && { existing: sum, dtype: sum.dtype }),
       saved: { x: needsWeight ? x : undefined, weight: needsX ? weight : undefined, offsets: groups.offsets },
     }),
     backward({ grad, saved: { x, weight, offsets } }) {
@@ -83,6 +93,7 @@ export function groupedLinear(
       return [
         (target) => weight && matmuls.inputGradient(grad, weight, target),
         (target) => x && matmuls.weightGradient(x, grad, target),
+        sum && grad,
       ];
     },
   });

@@ -17,11 +17,11 @@ interface LowRankOptions extends Pick<GroupedOptions, 'independent'> {
 }
 
 /**
- * `base + scale × dropout(x)·aᵀ·bᵀ` for `a [rank, in]` and `b [out, rank]`, computed in the type of `x`. The sum is
- * written over `base`, which nothing else may use. Besides the inputs, only `[rows, rank]` is saved.
+ * `scale × dropout(x)·aᵀ·bᵀ` for `a [rank, in]` and `b [out, rank]`, computed in the type of `x`. Besides the inputs,
+ * only `[rows, rank]` is saved.
  * @internal
  */
-export function addLowRank(base: Tensor, x: Tensor, a: Tensor, b: Tensor, options: LowRankOptions): Tensor {
+export function lowRankProduct(x: Tensor, a: Tensor, b: Tensor, options: LowRankOptions): Tensor {
   const { scale, mask, counts } = options;
   const groups = counts && rowGroups(counts, x.device, options);
   const matmulsWith = (offsets?: Tensor) => (groups ? groupedMatmuls({ ...groups, offsets }) : denseMatmuls());
@@ -32,21 +32,19 @@ export function addLowRank(base: Tensor, x: Tensor, a: Tensor, b: Tensor, option
     return values;
   };
   return withGradient({
-    name: 'addLowRank',
-    inputs: [base, x, a, b],
+    name: 'lowRankProduct',
+    inputs: [x, a, b],
     forward() {
       const [rowKeys, offsets] = [mask?.rowKeys, groups?.offsets];
       const matmuls = matmulsWith(offsets);
       const narrow = scaled(matmuls.forward(drop(x, rowKeys), cast(a, x.dtype)));
-      matmuls.forward(narrow, cast(b, x.dtype), { existing: base, dtype: base.dtype });
-      return { output: base, saved: { x, a, b, narrow, rowKeys, offsets } };
+      return { output: matmuls.forward(narrow, cast(b, x.dtype)), saved: { x, a, b, narrow, rowKeys, offsets } };
     },
     backward({ grad, saved: { x, a, b, narrow, rowKeys, offsets } }) {
       const matmuls = matmulsWith(offsets);
       const dNarrow = scaled(matmuls.inputGradient(grad, cast(b, x.dtype)));
       const spread = (target?: GradientTarget): Tensor => matmuls.inputGradient(dNarrow, cast(a, x.dtype), target);
       return [
-        grad,
         (target) => (mask ? drop(spread(), rowKeys) : spread(target)),
         (target) => matmuls.weightGradient(drop(x, rowKeys), dNarrow, target),
         (target) => matmuls.weightGradient(narrow, grad, target),

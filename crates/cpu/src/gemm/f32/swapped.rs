@@ -32,8 +32,7 @@ impl<'a> Swapped<'a> {
     pub fn of(matmul: Matmul<'a>) -> Option<Self> {
         let Matrix { rows, columns: depth, .. } = matmul.left;
         let is_few = rows > THIN_ROWS && rows <= MAX_ROWS.min(depth / 2) && rows * run_of(depth) <= MAX_PACKED;
-        (is_few && matmul.right.transposed && matmul.right.columns >= BLOCK_COLUMNS && !matmul.accumulate)
-            .then_some(Self(matmul))
+        (is_few && matmul.right.transposed && matmul.right.columns >= BLOCK_COLUMNS).then_some(Self(matmul))
     }
 
     fn runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
@@ -64,18 +63,26 @@ impl<'a> Swapped<'a> {
     /// # Safety
     /// Nothing else uses these columns of the output during the call.
     unsafe fn block(&self, packed: &[f32], columns: Range<usize>, memory: &mut [f32], after: Region) {
-        let Matmul { isa, left, right, bias, out, out_start, .. } = self.0;
+        let Matmul { isa, left, right, bias, out, out_start, accumulate } = self.0;
         let (weight, lanes, count) = (right.transpose(), self.lanes(), columns.len());
         let [sums, turned, widened] = carve(memory, self.worker_parts());
         if let Some(bias) = bias {
             copy_to_f32(isa, bias, columns.start, &mut turned[..count]);
             sums.chunks_exact_mut(lanes).zip(&turned[..count]).for_each(|(sums, &bias)| sums.fill(bias));
         }
+        let start_of = |row: usize| out_start + row * right.columns + columns.start;
+        if accumulate {
+            for (row, values) in turned.chunks_exact_mut(BLOCK_COLUMNS).take(left.rows).enumerate() {
+                copy_to_f32(isa, out, start_of(row), &mut values[..count]);
+            }
+            let held = Matrix::of_floats(turned, [left.rows, count], BLOCK_COLUMNS);
+            pack(isa, &held.transpose(), sums, Layout::Rows(lanes));
+        }
         let following = columns.end..weight.rows.min(columns.end + ROW_BLOCK);
         let region = |[rows, steps]: [Range<usize>; 2]| weight.part(rows, steps).region();
         let mut upcoming = self.pieces(columns.clone()).skip(1).chain(self.pieces(following)).map(region);
         for [rows, steps] in self.pieces(columns.clone()) {
-            let base = if steps.start > 0 || bias.is_some() { Base::Target } else { Base::Zero };
+            let base = if steps.start > 0 || bias.is_some() || accumulate { Base::Target } else { Base::Zero };
             // The padding is zeros, and whole vectors spare the tile its edge.
             let shape = [rows.len(), dispatch!(isa, V => left.rows.next_multiple_of(V::LANES))];
             let target = Target::new(&mut sums[(rows.start - columns.start) * lanes..], shape, lanes, base);
@@ -91,7 +98,7 @@ impl<'a> Swapped<'a> {
         pack(isa, &Matrix::of_floats(sums, [count, left.rows], lanes).transpose(), turned, Layout::Rows(BLOCK_COLUMNS));
         for (row, values) in turned.chunks_exact(BLOCK_COLUMNS).take(left.rows).enumerate() {
             // SAFETY: the caller's promise.
-            unsafe { write_f32(isa, out, out_start + row * right.columns + columns.start, &values[..count]) };
+            unsafe { write_f32(isa, out, start_of(row), &values[..count]) };
         }
     }
 }

@@ -7,7 +7,7 @@ use super::{as_matrix, given, product, sum_rows};
 use crate::general::elementwise::Operand;
 use crate::general::storage::{add_into, cast, scale_into};
 use crate::layers::random::dropout;
-use crate::matmul::dense::linear;
+use crate::matmul::dense::{check_linear, linear};
 use crate::matmul::gemm::MatmulOut;
 
 fn in_type(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -46,17 +46,23 @@ impl LinearAdapter {
 }
 
 pub(super) fn forward(x: &Tensor, layers: &[LinearLayer]) -> Result<LinearResults> {
-    let (inputs, dtype) = (as_matrix(x)?.shape()[1], x.dtype());
+    let rows = as_matrix(x)?;
+    let (inputs, dtype) = (rows.shape()[1], x.dtype());
     let (mut outputs, mut narrow) = (Vec::new(), Vec::new());
     for layer in layers {
-        let output = linear(x, &layer.matrix(inputs, dtype)?, layer.transposed, layer.bias.as_ref())?;
+        let (weight, bias) = (layer.matrix(inputs, dtype)?, layer.bias.as_ref());
+        let Some(adapter) = &layer.adapter else {
+            outputs.push(linear(x, &weight, layer.transposed, bias)?);
+            continue;
+        };
+        let shape = check_linear(x, &weight, layer.transposed, bias)?;
         layer.check_adapter(x, inputs)?;
-        if let Some(adapter) = &layer.adapter {
-            let own = adapter.narrowed(&adapter.dropped(x)?, (&adapter.a, true))?;
-            product((&own, false), (&in_type(&adapter.b, dtype)?, true), MatmulOut::add_to(&output))?;
-            narrow.push(own);
-        }
-        outputs.push(output);
+        let own = adapter.narrowed(&adapter.dropped(x)?, (&adapter.a, true))?;
+        // The small term comes first. Added to a result that is rounded to a half type already, it would be lost.
+        let output = linear(&own, &in_type(&adapter.b, dtype)?, true, bias)?;
+        product((&rows, false), (&weight, layer.transposed), MatmulOut::add_to(&output))?;
+        outputs.push(output.view(0, &shape)?);
+        narrow.push(own);
     }
     Ok(LinearResults { outputs, narrow })
 }
