@@ -23,7 +23,7 @@ fn bf16_devices(portable: &[Instruction], threads: usize) -> impl Iterator<Item 
     kernels.map(move |kernel| Cpu::start_with(Isa::choose(None).unwrap(), Some(kernel), threads).unwrap())
 }
 
-/// Each way to multiply, with a type that takes it. Portable kernels are slow, and two of them reach every way to cut.
+/// Each way to multiply, with a type that takes it. Portable kernels are slow, so BFMMLA, which is cut much as AMX is, is left out.
 fn arithmetics(threads: usize) -> impl Iterator<Item = (&'static Cpu, DType)> {
     let in_bf16 = bf16_devices(&[Instruction::Amx, Instruction::Avx512], threads).map(|cpu| (cpu, DType::BF16));
     devices(threads).map(|cpu| (cpu, DType::F32)).chain(in_bf16)
@@ -109,18 +109,14 @@ fn bf16_matmuls_match_a_sum_in_f64_around_every_tile_and_block() {
         for size in tiles.clone() {
             SWAPS.into_iter().for_each(|swaps| check_matmul(cpu, size, DType::BF16, swaps));
         }
+        // Several runs, where those are short.
+        for size in [[35, 672, 40], [2, 800, 230]] {
+            SWAPS[1..3].iter().for_each(|&swaps| check_matmul(cpu, size, DType::BF16, swaps));
+        }
     }
     // Several runs, blocks, slabs and tasks, and a depth that is cut.
-    let blocks = [
-        [35, 672, 40],
-        [3, 32, 1100],
-        [2, 800, 230],
-        [4200, 9, 3],
-        [200, 170, 290],
-        [37, 2464, 33],
-        [2, 5200, 40],
-        [520, 2400, 2],
-    ];
+    let blocks =
+        [[3, 32, 1100], [4200, 9, 3], [200, 170, 290], [37, 2464, 33], [2, 5200, 40], [2, 7200, 40], [520, 2400, 2]];
     for cpu in bf16_devices(&[Instruction::Avx512], 3) {
         soil(cpu);
         for size in blocks {

@@ -1,7 +1,7 @@
 //! One matmul, block by block.
 //!
-//! A thread packs a block of the right side, which stays in its core's second-level cache. Each strip of `EDGE` rows then
-//! stays in the first-level cache while the block's panels stream past it. A left side that lies well is read in place.
+//! A thread packs a block of the right side, which stays in its core's second-level cache. The block's panels then
+//! stream past each strip of `EDGE` rows. A left side that lies well is read in place.
 
 use half::bf16;
 

@@ -23,7 +23,7 @@ struct Blocking {
     elements: usize,
     /// A narrower block would read the left side too often, so the depth is cut instead.
     min_columns: usize,
-    /// The depth of a strip of rows that stays in the first-level cache while the panels stream past it.
+    /// The depth of a strip of rows that all panels stream past. A short one stays in the first-level cache.
     max_run: usize,
 }
 

@@ -8,6 +8,7 @@ const LANES: usize = 16;
 const ROWS: usize = 8;
 /// The pairs in a round of the loop. A core that runs two threads has few instructions to spare for addresses.
 const UNROLLED: usize = 8;
+const _: () = assert!(EDGE.is_multiple_of(2 * UNROLLED));
 /// So that the four passes of a whole tile take the turns that it is due.
 const ROUNDS_PER_TURN: usize = EDGE * EDGE / ROWS / (2 * UNROLLED);
 
