@@ -1,6 +1,7 @@
 import test from 'ava';
 import { nn, noGrad, ops, scope } from '../../dist/index.js';
 import { GroupedLinear } from '../../dist/nn/layers/linear.js';
+import { ExpertCounts } from '../../dist/tensor/ops/support/expert-counts.js';
 
 const [ROWS, INPUTS, OUTPUTS] = [512, 32, 64];
 /** The outputs are about 6, where bf16 has steps of 1/32. */
@@ -10,7 +11,7 @@ const LAYERS = {
   Linear: [(options) => new nn.Linear(INPUTS, OUTPUTS, options), () => []],
   GroupedLinear: [
     (options) => new GroupedLinear(2, INPUTS, OUTPUTS, options),
-    () => [new nn.ExpertCounts([ROWS - 100, 100])],
+    () => [new ExpertCounts([ROWS - 100, 100])],
   ],
 };
 

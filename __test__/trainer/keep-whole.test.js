@@ -11,7 +11,7 @@ import { modesThatFit } from '../../dist/jobs/plan/keep-whole.js';
 import { native } from '../../dist/native/index.js';
 import { sft } from '../../dist/objectives/built-in/sft.js';
 import { writeConfig } from '../jobs/plan-cases.js';
-import { pairRun, SAVE_ALWAYS, stoppedAt } from '../objectives/support.js';
+import { pairRun, SAVE_ALWAYS, stoppedAt, stoppedOnRanks } from '../objectives/support.js';
 import { range } from '../support/arrays.js';
 import { runRanks } from '../support/ranks.js';
 import { scratchFolder } from '../support/scratch.js';
@@ -24,11 +24,10 @@ const INSIDE = 'step-000001-microbatch-2';
 const jsonIn = (...path) => JSON.parse(readFileSync(join(...path), 'utf8'));
 
 /** Trains each run in turn. One with `from` goes on from that run's checkpoint inside its second step. */
-export async function trainAll(group, runs) {
+export async function trainAll(_, runs) {
   const results = {};
   for (const [name, { from, ...options }] of Object.entries(runs)) {
-    if (from && group.rank === 0) stoppedAt(INSIDE, from, options.out);
-    group.barrier();
+    if (from) stoppedOnRanks(INSIDE, from, options.out);
     const [totals, warnings] = [[], []];
     const onEvent = ({ type, message }) => {
       if (type === 'step') totals.push(native.sharedMemoryBytesSent() + native.ncclTraffic().bytesSent);

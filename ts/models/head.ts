@@ -9,7 +9,7 @@ import { Module } from '../nn/module.js';
 import { Parameter } from '../nn/parameter.js';
 import type { Accumulator } from '../optim/accumulator.js';
 import { scope, type Tensor } from '../tensor/index.js';
-import { add, cast, div, mul, tanh } from '../tensor/ops/general.js';
+import { cast, div, mul, tanh } from '../tensor/ops/general.js';
 import { summedCrossEntropy, type UntemperedOptions } from '../tensor/ops/matmul/cross-entropy.js';
 import { linear } from '../tensor/ops/matmul.js';
 import { multiply } from '../tensor/ops/support/gemm.js';
@@ -90,10 +90,7 @@ export class Head extends Module<[hidden: Tensor, keys?: RowKeys]> {
 
   /** Takes [tokens, hidden], and gives [tokens, vocabulary]. */
   protected forward(hidden: Tensor, keys?: RowKeys): Tensor {
-    return this.#withWeight(hidden, (rows, weight) => {
-      const logits = linear(rows, weight);
-      return capped(this.lora ? add(logits, this.lora.call(rows, keys)) : logits, this.softcap);
-    });
+    return this.project(hidden, (rows, weight) => capped(linear(rows, weight), this.softcap), keys);
   }
 
   #normed(hidden: Tensor): Tensor {

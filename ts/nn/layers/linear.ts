@@ -150,11 +150,11 @@ export class GroupedLinear extends Projection<[x: Tensor, counts: ExpertCounts, 
     const { weight, bias, weightLayout } = this;
     // The small term comes first. Added to a result that is rounded to a half type already, it would be lost.
     const adapted = this.lora?.call(x, keys, counts);
-    const groups = () => rowGroups(counts, x.device, { independent: weight.placement.reproducible });
+    const [independent, outIn] = [weight.placement.reproducible, weightLayout === 'out-in'];
     const product =
       weight instanceof Nf4Weight
         ? addNf4GroupedLinear(adapted, x, weight.value, weight.matrix, counts)
-        : addGroupedLinear(adapted, x, weight.value, groups(), weightLayout === 'out-in');
+        : addGroupedLinear(adapted, x, weight.value, rowGroups(counts, x.device, { independent }), outIn);
     return bias ? addGroupBias(product, bias.value, counts) : product;
   }
 }
