@@ -69,7 +69,7 @@ struct Row {
 };
 
 // `scores` is a copy of the logits if any row has seen tokens, and otherwise the logits themselves.
-KERNEL(512) sample_tokens(Array logits, Array scores, i64 classes, const Draw* draws, const u32* seen, double* out) {
+KERNEL(512, 2) sample_tokens(Array logits, Array scores, i64 classes, const Draw* draws, const u32* seen, double* out) {
   const Draw draw = draws[blockIdx.x];
   const i64 start = blockIdx.x * classes;
   const Softmax plain = softmax_of(logits, start, classes, 0, draw.sharpness);

@@ -34,11 +34,11 @@ template <class Logits> DEVICE void row_loss(Logits logits, i64 classes, const i
   }
 }
 
-#define CROSS_ENTROPY(name, Logits) \
-  KERNEL(512) \
+#define CROSS_ENTROPY(name, Logits, resident) \
+  KERNEL(512, resident) \
   name(Logits logits, i64 classes, const i64* labels, double smoothing, float cap, float sharpness, \
        const float* weights, float* losses, Logits gradient) { \
     row_loss(logits, classes, labels, smoothing, cap, sharpness, weights, losses, gradient); \
   }
-CROSS_ENTROPY(cross_entropy, Array)
-CROSS_ENTROPY(aligned_cross_entropy, Aligned<BF16>)
+CROSS_ENTROPY(cross_entropy, Array, 2)
+CROSS_ENTROPY(aligned_cross_entropy, Aligned<BF16>, 3)
