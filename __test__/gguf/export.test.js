@@ -64,7 +64,9 @@ test('every family has a place for each of its parameters', async (t) => {
     const model = await tinyModel(t, configOf(name));
     const count = (tensors) =>
       Object.values(tensors).reduce((all, { shape }) => all + shape.reduce((a, b) => a * b), 0);
-    const { 'rope_freqs.weight': _, ...tensors } = readGguf((await toGguf(t, model)).model).tensors;
+    const all = Object.entries(readGguf((await toGguf(t, model)).model).tensors);
+    // The rotary tables are no parameters.
+    const tensors = Object.fromEntries(all.filter(([key]) => !key.startsWith('rope_')));
     // llama.cpp's Qwen2-MoE needs the tied head once more.
     t.is(count(tensors), count(storedTensors(model)) + (name === 'qwen2_moe' ? 400 * 32 : 0), name);
   }
