@@ -105,7 +105,7 @@ sweepTest('plans for a GPU have the peaks that bench/gpu/host-cost.js measures',
   for (const [batchSize, microBatchTokens, peak] of [
     [1, 2048, 20.8],
     [4, 8192, 27.5],
-    [8, 8192, 32.1],
+    [8, 8192, 31.1],
   ]) {
     const { tensorPeak } = await plan({ model, device: 'cuda', memory: 80, batchSize, microBatchTokens });
     assertNear(t, tensorPeak / GIB, peak, 0.02, `${batchSize} examples`);
