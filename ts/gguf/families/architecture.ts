@@ -52,6 +52,8 @@ export interface Architecture {
   readonly needsHead?: boolean;
 }
 
+export type ConfigOf<Of> = Of extends Family<infer Config> ? Config : never;
+
 export interface Conversion {
   readonly family: Family;
   describe(decoder: PretrainedDecoder): Architecture;

@@ -2,13 +2,13 @@ import type { Decoder } from '../../models/decoder.js';
 import { rotaryOf, settingsOf } from '../../models/families/common/rotary.js';
 import { deepseekV3 } from '../../models/families/deepseek/deepseek.js';
 import { glm4Moe, glm4MoeLite } from '../../models/families/deepseek/glm.js';
-import type { Family } from '../../models/families/family.js';
 import { headSizeOf } from '../../models/families/llama.js';
 import { MixtureOfExperts } from '../../nn/layers/experts.js';
 import { transpose } from '../../tensor/ops/general.js';
 import { float, type Metadata } from '../file.js';
 import {
   type Architecture,
+  type ConfigOf,
   conversion,
   expertsOf,
   inPairs,
@@ -20,7 +20,6 @@ import {
 } from './architecture.js';
 import { isScaled, rotarySettings } from './rotary.js';
 
-type ConfigOf<Of> = Of extends Family<infer Config> ? Config : never;
 type LatentConfig = ConfigOf<typeof deepseekV3> | ConfigOf<typeof glm4MoeLite>;
 
 const SIGMOID = 2;

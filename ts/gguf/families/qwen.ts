@@ -1,5 +1,4 @@
 import type { Decoder } from '../../models/decoder.js';
-import type { Family } from '../../models/families/family.js';
 import { headSizeOf, type LlamaConfig } from '../../models/families/llama.js';
 import { qwen2, qwen3 } from '../../models/families/qwen/qwen.js';
 import { qwen2Moe, qwen3Moe } from '../../models/families/qwen/qwen-moe.js';
@@ -9,6 +8,7 @@ import type { Metadata } from '../file.js';
 import {
   type Architecture,
   attentionsOf,
+  type ConfigOf,
   conversion,
   expertsOf,
   type Lacks,
@@ -46,7 +46,7 @@ const onlyMixtures = (config: MixtureConfig, { routers, layers }: Decoder): Lack
   'a shared_expert_intermediate_size of 0': config.shared_expert_intermediate_size === 0,
 });
 
-type Qwen35Config = typeof qwen35Text extends Family<infer Config> ? Config : never;
+type Qwen35Config = ConfigOf<typeof qwen35Text>;
 
 function qwen35(name: string, config: Qwen35Config, decoder: Decoder, lacks?: Lacks, more?: Metadata): Architecture {
   const { linear_num_key_heads: keyHeads, linear_num_value_heads: heads, linear_value_head_dim: size } = config;
