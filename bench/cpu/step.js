@@ -10,7 +10,7 @@ import { WORKLOADS } from './workloads.js';
 const RATE = 1e-4;
 const LOSS_TOLERANCE = { f32: 1e-3, bf16: 0.05 };
 /** Runs drift apart in bf16, PyTorch's own eager and compiled ones too. */
-const COMPARED_STEPS = 4;
+const COMPARED_STEPS = { f32: Infinity, bf16: 4 };
 const LENGTH_TOLERANCE = 0.15;
 
 export const layoutOf = (ranks, { cores }) => ({ ranks, threads: Math.max(1, Math.floor(cores / ranks)) });
@@ -30,7 +30,7 @@ function theirs({ python, scratch }, { run, peer = 'peers/step.py' }, layout, [n
 }
 
 function checkSameWork(own, peer, precision) {
-  const compared = own.steps.slice(0, COMPARED_STEPS);
+  const compared = own.steps.slice(0, COMPARED_STEPS[precision]);
   const apart = Math.max(...compared.map(({ loss }, step) => Math.abs(loss - peer.steps[step].loss)));
   if (!(apart < LOSS_TOLERANCE[precision]))
     throw new Error(`${peer.name} PyTorch's losses are ${apart} away, so it did other work`);
